@@ -1,0 +1,110 @@
+"""What an environment is, and how one is found by name. Nothing in `envs` imports torch."""
+
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_BUILT_IN = ("alfworld", "chores")
+
+
+class UsageError(Exception):
+    """Bad input. The message names the cause and the mend, and scripts print it without a traceback."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """The environment's answer to one action."""
+
+    observation: str
+    done: bool = False
+    success: bool = False  # the task is complete; an episode can be done without it
+    valid: bool = True  # the action was one that could be carried out here
+
+
+class Env(ABC):
+    """A text world that plays one episode at a time and is reused for many.
+
+    `--env_args` goes to the constructor. The same task and actions must always give the same observations.
+    """
+
+    instructions: str = ""  # stands before the first observation
+    max_turns: int = 20  # the caller enforces it, and `--max_turns` overrides it
+    isolated: bool = False  # True runs it in worker processes: for slow or thread-unsafe simulators
+
+    @abstractmethod
+    def splits(self) -> dict[str, list[str]]:
+        """Task ids by split. `train` is trained on, and every other split is held out."""
+
+    @abstractmethod
+    def reset(self, task: str) -> str:
+        """Start a task and return the first observation, which states the goal."""
+
+    @abstractmethod
+    def step(self, action: str) -> Step:
+        """Carry out an action, which may be any text at all."""
+
+    def parse(self, reply: str) -> str:
+        """The action in a model's reply: the last one in action tags, or else all that follows the reasoning."""
+        tagged = re.findall(r"<action>((?:(?!<action>).)*?)</action>", reply, re.DOTALL | re.IGNORECASE)
+        return (tagged[-1] if tagged else reply.rpartition("</think>")[2]).strip()
+
+    def reply(self, action: str) -> str:
+        """An action as the instructions ask for it to be written. Cloning the expert trains on this."""
+        return action
+
+    def task_type(self, task: str) -> str:
+        """Success is also reported for each type of task."""
+        return "all"
+
+    def expert(self) -> str | None:
+        """Optional: the expert's next action, or None if it gives up. Asked before every step of its episode."""
+        raise NotImplementedError
+
+    def skills(self, task: str) -> str:
+        """Optional: advice for this task, to be shown to a teacher."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Optional: release what the environment holds."""
+
+
+def provides(env: Env, method: str) -> bool:
+    """Whether `env` has the optional `expert` or `skills`."""
+    return getattr(type(env), method) is not getattr(Env, method)
+
+
+def make(name: str, env_args: dict[str, Any] | None = None) -> Env:
+    """Build a shipped environment by name, or the one that a Python file defines."""
+    kind = _find(name)
+    try:
+        inspect.signature(kind).bind(**(env_args or {}))
+    except TypeError as error:
+        accepted = ", ".join(inspect.signature(kind).parameters) or "none"
+        raise UsageError(f"--env_args does not fit {name}: {error}. Its arguments are: {accepted}.") from None
+    return kind(**(env_args or {}))
+
+
+@cache
+def _find(name: str) -> type[Env]:
+    if name.lower() in _BUILT_IN:
+        module = importlib.import_module(f"envs.{name.lower()}")
+    elif Path(name).is_file() and (spec := importlib.util.spec_from_file_location(f"_env_{Path(name).stem}", name)):
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        assert spec.loader is not None
+        spec.loader.exec_module(module)
+    else:
+        raise UsageError(f"No environment '{name}'. Give one of {', '.join(_BUILT_IN)}, or the path of a Python file.")
+    classes = {value for value in vars(module).values() if inspect.isclass(value) and issubclass(value, Env)}
+    own = [kind for kind in classes if kind.__module__ == module.__name__]
+    if len(own) != 1:
+        raise UsageError(f"{name} must define exactly one subclass of envs.Env, but it defines {len(own)}.")
+    if own[0].__abstractmethods__:
+        raise UsageError(f"{name}: {own[0].__name__} must define {', '.join(sorted(own[0].__abstractmethods__))}.")
+    return own[0]
