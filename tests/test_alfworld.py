@@ -142,27 +142,26 @@ def test_the_expert_repeats_itself_and_gives_up(env, games):
 
 
 def test_the_expert_neither_reads_nor_moves_the_global_random_state(env, games):
-    def advice(seed):
+    def episode(seed):
         random.seed(seed)
-        before, commands = random.getstate(), []
-        env.reset(games["pick"])
-        for _ in range(20):  # advice that comes to nothing makes it choose at random
-            commands.append(env.expert())
-            env.step("look" if len(commands) % 2 else "go to moon 1")
-        place = next(command for command in commands if command.startswith("go to"))
-        for _ in range(10):
-            env.step(place)
-            commands.append(env.expert())
+        before, turns = random.getstate(), list(expert_episode(env, games["pick_two"]))
         assert random.getstate() == before
-        return commands
+        return turns
 
-    assert advice(0) == advice(1)
+    assert episode(0) == episode(1)
+
+
+def test_the_expert_delivers_a_second_object_without_stalling(env, games):
+    script = [command for command, _ in list(expert_episode(env, games["pick_two"]))[1:]]
+    assert "look" not in script[1:]
 
 
 def test_quoted_commands_fit_the_grammar(env, games):
+    env.reset(games["pick"])
+    # The game's own help is the reference: its grammar also holds "put" forms that are never admissible.
+    templates = re.findall(r"^ +(.*?):", env.step("help").observation, re.MULTILINE)
+    forms = [re.sub(r"\(\w+\)", r"([XY]|[a-z]+ \\d+)", template) for template in templates]
     for task in games.values():
-        templates = re.findall(r'template :: "(.*)"', read(task)["grammar"])
-        forms = [re.sub(r"\[.*\]|\{\w+\}", r"([XY]|[a-z]+ \\d+)", template) for template in templates]
         for text in (env.instructions, env.skills(task)):
             assert (quoted := re.findall("`(.*?)`", text))
             assert [command for command in quoted if not re.fullmatch("|".join(forms), command)] == []
