@@ -1,0 +1,95 @@
+"""GRPO (Shao et al., arXiv:2402.03300): the shortest complete method here, and the file to fork for a new one.
+
+Play each task several times, and push up the episodes that did better than their group. If a whole group fails,
+there is nothing to learn from it. With rho = pi / pi_old for each sampled token:
+
+    A = (R - group mean) / (group std + 1e-6)
+    L = -avg(min(rho * A, clip(rho, 0.8, 1.2) * A))        avg: over an episode's tokens, then over episodes
+
+This is the form that the GATS paper trains and compares with, with its settings: the population standard deviation,
+one vote an episode, and no reference KL or entropy bonus.
+
+    python -m baselines.grpo
+    torchrun --nproc_per_node 8 -m baselines.grpo --student Qwen2.5-7B
+"""
+
+from dataclasses import dataclass
+from statistics import mean, pstdev
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from common.episodes import Episode, Turn, flatten
+from common.run import Run
+from common.settings import Settings, main
+
+
+@dataclass
+class Config(Settings):
+    """Group-relative policy optimisation."""
+
+    history: int | Literal["all"] = 2  # earlier turns that a prompt keeps
+    clip: float = 0.2  # how far the probability ratio may move before its gradient stops
+    invalid_penalty: float = 0.0  # taken from the reward (1 for success) for each invalid action
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "clip", "invalid_penalty")
+
+
+LAPTOP = {
+    "env": "chores",
+    "updates": 4,
+    "tasks_per_update": 2,
+    "group_size": 4,
+    "max_new_tokens": 12,
+    "history": "all",
+    "lr": 5e-5,
+    "minibatch_turns": 16,
+    "micro_batch_tokens": 1024,
+    "gradient_checkpointing": False,
+    "eval_tasks": 8,
+    "eval_samples": 1,
+}
+
+
+def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dict[Turn, float]:
+    """Every turn gets its episode's advantage. `statistics` is exact, so equal rewards give exactly zero."""
+    advantages: dict[Turn, float] = {}
+    for group in groups:
+        rewards = [episode.success - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
+        for episode, reward in zip(group, rewards, strict=True):
+            advantages |= dict.fromkeys(episode.turns, (reward - mean(rewards)) / (pstdev(rewards) + 1e-6))
+    return advantages
+
+
+def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """All tensors are (reply tokens,)."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg, __file__) as run:
+        student, player = run.load()
+        for update in run.updates():  # resumes, evaluates, saves, draws the progress bar
+            groups = player.play(run.tasks(update), cfg.group_size, update)
+            episodes = flatten(groups)
+            advantages = group_advantages(groups, cfg.invalid_penalty)
+            old_logprobs = student.score(episodes)
+
+            for minibatch in student.minibatches(episodes):  # split over all ranks; one optimiser step each
+                for batch in minibatch:  # packed; equal in number on every rank
+                    ratio = (student.logprobs(batch) - batch.per_token(old_logprobs)).exp()  # (reply tokens,)
+                    loss = grpo_loss(ratio, batch.per_token(advantages), cfg.clip)
+                    student.backward(
+                        batch.episode_mean(loss), clip_fraction=batch.token_mean((ratio - 1).abs() > cfg.clip)
+                    )
+                student.step()
+
+            run.log(episodes, old_logprobs)
+        run.finish()
+
+
+if __name__ == "__main__":
+    main(train, Config, LAPTOP)

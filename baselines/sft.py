@@ -1,0 +1,80 @@
+"""Behaviour cloning: supervised training on the episodes that an environment's expert wins.
+
+    L = -mean(log pi(expert's token))
+
+It gives a student a warm start, or makes a teacher: the run ends by measuring its own success on training tasks, at
+the training temperature, and stores that in result.json as `train_success`. With --skills, the environment's skills
+head every prompt that is trained on, so the clone learns to read them. All success is measured without them.
+
+    python -m baselines.sft
+    torchrun --nproc_per_node 8 -m baselines.sft --student Qwen2.5-1.5B
+"""
+
+from dataclasses import dataclass
+
+from common import ranks
+from common.episodes import Episode, flatten, success_rate
+from common.run import Run
+from common.settings import Settings, main, require
+from envs import provides
+
+
+@dataclass
+class Config(Settings):
+    """Clone an environment's expert."""
+
+    updates: int = 150  # the learning rate falls linearly over them
+    tasks_per_update: int = 64  # one expert episode each; those that it loses are left out
+    lr: float = 1e-5  # at the first update
+    skills: bool = False  # put the environment's skills in the prompts that are trained on
+    score_tasks: int = 128  # training tasks on which `train_success` is measured
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "score_tasks")
+
+
+LAPTOP = {
+    "env": "chores",
+    "updates": 12,
+    "tasks_per_update": 4,
+    "max_new_tokens": 12,
+    "lr": 2e-4,
+    "minibatch_turns": 16,
+    "micro_batch_tokens": 1024,
+    "gradient_checkpointing": False,
+    "eval_tasks": 8,
+    "eval_samples": 1,
+    "score_tasks": 16,
+}
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg, __file__, extendable=False) as run:
+        require(provides(run.env, "expert"), f"{cfg.env} has no expert to clone. Give its class an `expert` method.")
+        require(provides(run.env, "skills") or not cfg.skills, f"{cfg.env} has no skills. Leave out --skills.")
+        student, player = run.load()
+        demonstrations: dict[str, Episode] = {}  # the expert plays each task only once
+        for update in run.updates():
+            tasks = run.tasks(update)
+            new = sorted(set(tasks) - set(demonstrations))
+            demonstrations.update(
+                zip(new, player.demonstrate(new, run.env.skills if cfg.skills else None), strict=True)
+            )
+            episodes = [demonstrations[task] for task in tasks]
+            wins = [demonstrations[task] for task in dict.fromkeys(tasks) if demonstrations[task].success]
+
+            student.optimizer.param_groups[0]["lr"] = cfg.lr * (1 - (update - 1) / cfg.updates)
+            for minibatch in student.minibatches(wins):
+                for batch in minibatch:
+                    student.backward(batch.token_mean(-student.logprobs(batch)))
+                student.step()
+            run.log(episodes, None, expert_success=success_rate(episodes))
+
+        episodes = flatten(player.play(run.sample_tasks("train", cfg.score_tasks), 1, "train_success"))
+        ranks.say(f"train: success {success_rate(episodes):.1%} ({len(episodes)} episodes)")
+        run.finish(train_success=success_rate(episodes), train_episodes=len(episodes))
+
+
+if __name__ == "__main__":
+    main(train, Config, LAPTOP)

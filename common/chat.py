@@ -1,0 +1,44 @@
+"""Prompts as token ids, put together from the chat template's pieces so that sampled ids are never encoded again."""
+
+from typing import Any
+
+from common.settings import require
+
+
+class Chat:
+    """A model's chat format.
+
+    The template is rendered once, around placeholders. Rendering it on every turn would re-encode the replies, and
+    some templates also delete earlier reasoning.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        mark = "@@@@"
+        messages = [{"role": role, "content": mark} for role in ("user", "assistant", "user")]
+        first = tokenizer.apply_chat_template(messages[:1], tokenize=False, add_generation_prompt=True).split(mark)
+        later = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True).split(mark)
+        require((len(first), len(later)) == (2, 4), "The chat template does not show each message exactly once.")
+        self._start, self._first_ask, self._between, self._ask = (
+            tokenizer.encode(piece, add_special_tokens=False) for piece in (*first, *later[2:])
+        )
+        # A reply ends with the template's own marker, which need not be the tokenizer's end of text.
+        marked = self._between and self._between[0] in tokenizer.added_tokens_decoder
+        self.end_of_reply: int = self._between[0] if marked else tokenizer.eos_token_id
+        self.stop_ids: list[int] = sorted({self.end_of_reply, tokenizer.eos_token_id} - {None})
+
+    def encode(self, text: str) -> list[int]:
+        """Text stays text: an observation that spells out a chat marker does not become one."""
+        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def decode(self, reply: list[int]) -> str:
+        return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
+
+    def opening(self, text: str) -> list[int]:
+        """The ids of a first user message, up to where the reply begins."""
+        return self._start + self.encode(text) + self._first_ask
+
+    def exchange(self, reply: list[int], observation: str) -> list[int]:
+        """The ids that one turn adds to a prompt, up to where the next reply begins."""
+        closed = reply[-1:] == self._between[:1]  # a reply that was cut off lacks its end marker
+        return reply + self._between[closed:] + self.encode(observation) + self._ask

@@ -1,0 +1,121 @@
+"""The files of a run folder, and the rules for continuing one. Rank 0 alone writes."""
+
+import fcntl
+import hashlib
+import json
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common import ranks
+from common.settings import Settings, require
+from envs import UsageError
+
+FORMAT = 1
+# These say how the work is done or watched, so a run may continue with other values.
+FREE_SETTINGS = frozenset(
+    {"out", "eval_every", "save_every", "packing", "micro_batch_tokens", "gradient_checkpointing", "vllm_memory"}
+    | {"parallel_episodes", "env_workers", "wandb", "tensorboard"}
+)
+_LOGS = ("metrics.jsonl", "evaluations.jsonl", "episodes.jsonl")
+
+
+def choose(cfg: Settings, script: Path) -> Path:
+    if cfg.out:
+        return Path(cfg.out).expanduser()
+    name = f"{script.stem}-{Path(cfg.env).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    return Path("runs", ranks.gather(name)[0])
+
+
+def check(folder: Path, cfg: Settings, extendable: bool) -> None:
+    """Refuse a folder that these settings must not write to."""
+    if not (folder / "config.yaml").is_file():
+        empty = not folder.exists() or (
+            folder.is_dir() and {file.name for file in folder.iterdir()} <= {".lock", ".new"}
+        )
+        require(empty, f"{folder} exists and is not a run folder. Give another --out.")
+        return
+    stored, wanted = read_config(folder), asdict(cfg)
+    require(not stored.keys() - wanted.keys(), f"{folder} holds a run of another script. Give another --out.")
+    stored = asdict(type(cfg)()) | stored  # a setting that is newer than the run had its default
+    free = FREE_SETTINGS | ({"updates"} if extendable and cfg.updates > stored["updates"] else set())
+    changes = [
+        f"  --{k} was {stored[k]!r} and is now {v!r}" for k, v in wanted.items() if k not in free and v != stored[k]
+    ]
+    require(not changes, "\n".join([f"Cannot continue {folder}:", *changes, "Restore these, or give another --out."]))
+
+
+def lock(folder: Path) -> int | None:
+    """Make the folder and hold it until the returned descriptor is closed, or this process ends."""
+    descriptor, problem = None, None
+    if ranks.RANK == 0:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_WRONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            problem = f"Another run is using {folder}. End it, or give another --out."
+        except OSError as error:
+            problem = f"Cannot write to {folder}: {error.strerror}. Give another --out."
+    if problem := ranks.gather(problem)[0]:
+        raise UsageError(problem)
+    return descriptor
+
+
+def begin(folder: Path, cfg: Settings, script: Path, done: int) -> None:
+    """Record what runs, and take back whatever was logged after the checkpoint of update `done`."""
+    if ranks.RANK == 0:
+        if done < cfg.updates:
+            (folder / "result.json").unlink(missing_ok=True)
+        settings = {name: value for name, value in asdict(cfg).items() if name != "out"}  # so --config starts afresh
+        write(folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+        source, copy = script.read_text(encoding="utf-8"), folder / "script.py"
+        if copy.exists() and (before := copy.read_text(encoding="utf-8")) != source:
+            kept = folder / f"script-until-update-{done}-{hashlib.sha256(before.encode()).hexdigest()[:8]}.py"
+            write(kept, before)
+            ranks.say(f"{script.name} was edited since this run began. The earlier copy is kept as {kept}.")
+        write(copy, source)
+        for name in _LOGS:
+            lines = [json.dumps(line) + "\n" for line in read_lines(folder / name) if line["update"] <= done]
+            write(folder / name, "".join(lines))
+    ranks.barrier()
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return yaml.safe_load((folder / "config.yaml").read_bytes())
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "result.json").read_bytes())
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The records of a JSON Lines log. A kill can leave half a last line, which is no record."""
+    lines = path.read_text(encoding="utf-8-sig").split("\n") if path.exists() else []
+    return [json.loads(line) for line in lines if line.strip() and (line is not lines[-1] or _is_json(line))]
+
+
+def append(path: Path, record: dict[str, Any]) -> None:
+    if ranks.RANK == 0:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+def write(path: Path, text: str) -> None:
+    """All or nothing."""
+    if ranks.RANK == 0:
+        draft = path.with_name(".new")
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True

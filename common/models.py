@@ -1,0 +1,111 @@
+"""Finding and loading Hugging Face causal chat models and their tokenizers."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import logging
+
+from common import ranks
+from common.settings import Settings, require
+from envs import UsageError
+
+_TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SHORT_NAMES = {
+    r"qwen2\.5-([\d.]+)b(?:-instruct)?": "Qwen/Qwen2.5-{}B-Instruct",
+    r"qwen3-([\d.]+)b": "Qwen/Qwen3-{}B",
+    r"qwen3\.5-([\d.]+)b": "Qwen/Qwen3.5-{}B",
+    r"smollm2-(\d+)m(?:-instruct)?": "HuggingFaceTB/SmolLM2-{}M-Instruct",
+    r"tiny": _TINY,
+}
+
+
+def resolve(name: str) -> str:
+    """The hub id or the folder that holds the weights which `name` stands for."""
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        return str(folder.resolve())
+    if (folder / "config.yaml").is_file():
+        require(
+            (folder / "result.json").is_file(), f"The run in {name} is unfinished. Repeat its command to finish it."
+        )
+        require((folder / "model").is_dir(), f"The run in {name} has no model/ folder.")
+        return str((folder / "model").resolve())
+    for pattern, hub_id in _SHORT_NAMES.items():
+        if match := re.fullmatch(pattern, name.lower()):
+            ranks.say(f"{name} is {hub_id.format(*match.groups())}.")
+            return hub_id.format(*match.groups())
+    require(not folder.exists(), f"{name} is neither a model's folder (config.json) nor a run folder (config.yaml).")
+    return name
+
+
+def require_extra(package: str, extra: str) -> None:
+    require(importlib.util.find_spec(package), f'{package} is not installed. In the checkout: pip install ".[{extra}]"')
+
+
+def compute_dtype(cfg: Settings) -> torch.dtype:
+    bf16 = cfg.precision == "bf16" or (cfg.precision == "auto" and ranks.DEVICE.type == "cuda")
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def load_config(name: str) -> Any:
+    with _loading(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    load_config(name)  # its message for a missing model is the clearer one
+    with _loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    require(tokenizer.chat_template, f"{name} has no chat template. Use its chat or instruct version.")
+    return tokenizer
+
+
+def load_model(name: str, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
+    """On the CPU. In the dtype it was saved in, the weights are mapped from the file, which all ranks then share."""
+    logging.disable_progress_bar()
+    with _loading(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    require(not report["missing_keys"], f"{name} lacks weights, such as {sorted(report['missing_keys'])[:3]}.")
+    return model.requires_grad_(False)
+
+
+def vocabulary_size(name: str, tokenizer: Any) -> int:
+    """How many ids can be sampled and scored.
+
+    Heads are often padded past the tokenizer, and differently within one family (Qwen2.5: 151,936 and 152,064 rows).
+    Those rows have no text, so samplers, student and teacher all leave them out.
+    """
+    return min(len(tokenizer), load_config(name).get_text_config().vocab_size)
+
+
+def check_teacher(teacher: str, student: str) -> None:
+    """A teacher scores the student's token ids, so each id must mean the same to both."""
+    theirs, ours = load_tokenizer(teacher), load_tokenizer(student)
+    require(
+        theirs.get_vocab() == ours.get_vocab() and vocabulary_size(teacher, theirs) == vocabulary_size(student, ours),
+        f"The tokenizer of the teacher {teacher} differs from that of the student {student}, so its scores would "
+        "mean nothing. Choose a teacher from the student's family.",
+    )
+    if theirs.eos_token != ours.eos_token:
+        ranks.say(
+            f"Warning: the teacher ends its replies with {theirs.eos_token} and the student with {ours.eos_token}, "
+            "so the student may be taught never to stop."
+        )
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        mend = "Give a hub id that you can reach, a model's folder, a run folder, or a short name such as Qwen2.5-7B."
+        raise UsageError(f"Cannot load the model {name}: {cause}\n{mend}") from None

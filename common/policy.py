@@ -1,0 +1,202 @@
+"""The models that score replies: a frozen `Policy`, and the `Student`, which also learns.
+
+With several ranks, every method here is collective: all ranks call it, with the same episodes, in the same order.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from common import attention, models, ranks
+from common.episodes import Episode, Turn, turns_of
+from common.logits import Prediction, token_logprobs
+from common.packing import Batch, pack, split_minibatches
+from common.settings import Settings, require
+
+_REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
+
+
+class Policy:
+    """A frozen model: a teacher or a reference."""
+
+    def __init__(self, name: str, cfg: Settings) -> None:
+        self._cfg, self._dtype = cfg, models.compute_dtype(cfg)
+        self.tokenizer = models.load_tokenizer(name)
+        self._vocabulary = models.vocabulary_size(name, self.tokenizer)
+        self.model = models.load_model(name)
+        self._prepare()
+        self._body = _Body(self.model)
+        self._place()
+        self._tree = cfg.packing != "rows" and attention.is_plain(self.model) and self._try_tree()
+        require(self._tree or cfg.packing != "tree", f"{name} cannot be packed as a tree here. Use --packing auto.")
+
+    def predict(self, batch: Batch) -> Prediction:
+        """The distributions at the batch's reply tokens, for `common.logits`."""
+        with torch.autocast(ranks.DEVICE.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            hidden = self._body(**batch._inputs).flatten(0, 1)[batch._positions]
+        head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
+        return Prediction(
+            hidden.to(self._dtype),
+            head.weight[: self._vocabulary].to(self._dtype),
+            None if head.bias is None else head.bias[: self._vocabulary].to(self._dtype),
+            self._cfg.temperature,
+            scale=(getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1),
+            cap=getattr(config, "final_logit_softcapping", None),
+        )
+
+    def logprobs(self, batch: Batch) -> Tensor:
+        """Of the sampled tokens, at the training temperature, as (reply tokens,)."""
+        return token_logprobs(self.predict(batch), batch.targets)
+
+    @torch.no_grad()
+    def score(self, episodes: list[Episode]) -> dict[Turn, Tensor]:
+        """The log-probabilities of every turn's reply, without gradients, on the CPU of every rank."""
+        turns = turns_of(episodes)
+        index = {turn: i for i, turn in enumerate(turns)}
+        own = {}
+        for batch in pack(episodes, self._cfg.micro_batch_tokens, self._tree):
+            pieces = self.logprobs(batch).cpu().split([len(turn.reply) for turn in batch.turns])
+            own |= {index[turn]: piece.tolist() for turn, piece in zip(batch.turns, pieces, strict=True)}
+        return {turns[i]: torch.tensor(values) for part in ranks.gather(own) for i, values in part.items()}
+
+    def _prepare(self) -> None:
+        """Change the model before it is placed on the device."""
+
+    def _place(self) -> None:
+        """Move and shard a layer at a time, so that neither the host nor a device holds a whole fp32 copy."""
+        weights = list(self.model.parameters())
+        worth_sharding = any(w.requires_grad for w in weights) or sum(w.numel() for w in weights) > _REPLICATE_UP_TO
+        mesh = init_device_mesh(ranks.DEVICE.type, (ranks.SIZE,)) if ranks.SIZE > 1 and worth_sharding else None
+        precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        layers = [module for module in self.model.modules() if type(module).__name__ in self.model._no_split_modules]
+        for module in [*reversed(layers), self._body]:
+            for weight in module.parameters():
+                if not isinstance(weight, DTensor):  # trained weights stay fp32: bf16 would round a step of 1e-6 away
+                    weight.data = weight.data.to(ranks.DEVICE, torch.float32 if weight.requires_grad else self._dtype)
+            if mesh is not None:
+                # The root holds the embedding and the head, which `predict` needs whole after the forward pass.
+                fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=module is not self._body)
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(ranks.DEVICE)
+
+    @torch.no_grad()
+    def _try_tree(self) -> bool:
+        """Switch to tree packing if, on this model and device, it gives what plain rows give."""
+        prompt = list(range(1, 9))
+        episodes = [Episode("", turns=[Turn(prompt, [first, *prompt], [])]) for first in range(9, 9 + 2 * ranks.SIZE)]
+        rows = self.predict(pack(episodes, 1000, tree=False)[0]).hidden.float()
+        attention.flatten(self.model)
+        tree = self.predict(pack(episodes, 1000, tree=True)[0]).hidden.float()
+        tolerance = 0.05 if self._dtype == torch.bfloat16 else 1e-4
+        agrees = all(ranks.gather(bool((tree - rows).norm() <= tolerance * rows.norm())))
+        attention.flatten(self.model, agrees)
+        return agrees
+
+
+class Student(Policy):
+    """The model in training, with its optimiser."""
+
+    def __init__(self, cfg: Settings) -> None:
+        super().__init__(cfg.student, cfg)
+        self.parameters = {name: weight for name, weight in self._shards().items() if weight.requires_grad}
+        self.optimizer = torch.optim.AdamW(self.parameters.values(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+        self._sums: dict[str, float] = defaultdict(float)
+        self._steps = 0
+
+    def minibatches(self, episodes: list[Episode]) -> Iterator[list[Batch]]:
+        """For each optimiser step, this rank's micro-batches."""
+        for minibatch in split_minibatches(episodes, self._cfg.minibatch_turns):
+            yield pack(minibatch, self._cfg.micro_batch_tokens, self._tree)
+
+    def backward(self, loss: Tensor, **metrics: Tensor) -> None:
+        """`loss` and any metrics are this batch's part of a minibatch mean: see `Batch.episode_mean`."""
+        (loss * ranks.SIZE).backward()  # FSDP averages over ranks, but these parts must add up
+        for name, value in {"loss": loss, **metrics}.items():
+            self._sums[name] += value.item()
+
+    def step(self) -> None:
+        norm = _whole(nn.utils.clip_grad_norm_(self.parameters.values(), self._cfg.max_grad_norm))
+        if not norm.isfinite():
+            raise FloatingPointError("The gradient is not finite. No step was taken; the last checkpoint is intact.")
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._sums["gradient_norm"] += norm.item() / ranks.SIZE
+        self._steps += 1
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their Hugging Face names, one at a time, with any LoRA update merged in."""
+        shards = {name: weight.detach() for name, weight in self._shards().items()}
+        for name, weight in shards.items():
+            if ".lora_" in name:
+                continue
+            whole = _whole(weight.to(self._dtype))
+            if name.endswith(".base_layer.weight"):
+                layer = name.removesuffix(".base_layer.weight")
+                down, up = (_whole(shards[f"{layer}.lora_{part}.default.weight"]) for part in "AB")
+                adapter = self.model.get_submodule(layer)
+                change = adapter.scaling["default"] * up @ down  # (out, in)
+                whole = (whole + (change.T if adapter.fan_in_fan_out else change)).to(self._dtype)
+            yield name.replace(".base_layer.", "."), whole
+
+    def save(self, folder: Path) -> None:
+        """As an ordinary Hugging Face folder, with exactly the weights that the sampler plays with."""
+        weights = {name: weight.cpu() for name, weight in self.weights() if ranks.RANK == 0}
+        if ranks.RANK == 0:
+            plain = models.load_model(self._cfg.student)
+            for name, weight in plain.named_parameters():
+                weight.data = weights[name]
+            plain.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+        ranks.barrier()
+
+    def _take_metrics(self) -> dict[str, Any]:
+        """Means over the optimiser steps since the last call."""
+        parts = ranks.gather(dict(self._sums))
+        means = {name: sum(part[name] for part in parts) / max(self._steps, 1) for name in self._sums}
+        metrics = {"loss": None, **means, "optimizer_steps": self._steps}
+        self._sums.clear()
+        self._steps = 0
+        return metrics
+
+    def _shards(self) -> dict[str, nn.Parameter]:
+        if isinstance(self._body, FSDPModule):
+            self._body.reshard()  # after a pass without gradients, the root still shows its gathered copies
+        return dict(self.model.named_parameters())
+
+    def _prepare(self) -> None:
+        if rank := self._cfg.lora_rank:
+            from peft import LoraConfig, inject_adapter_in_model
+
+            torch.manual_seed(self._cfg.seed)  # all ranks must draw the same adapters
+            inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), self.model)
+        else:
+            self.model.requires_grad_(True)
+        self.model.eval()  # no dropout, ever: the trainer must score the distribution that the sampler drew from
+        if self._cfg.gradient_checkpointing and self.model.supports_gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            for module in self.model.modules():
+                if isinstance(module, GradientCheckpointingLayer):
+                    module.training = True  # the layer checkpoints only in this mode; its children stay in eval
+
+
+class _Body(nn.Module):
+    """FSDP's root: a causal model whose forward pass stops before the head."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: object) -> Tensor:
+        return self.model.base_model(**inputs, use_cache=False).last_hidden_state  # (rows, tokens, width)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

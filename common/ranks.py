@@ -1,0 +1,72 @@
+"""The processes of a run. Under plain Python there is one, and every function here still works."""
+
+import os
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+_T = TypeVar("_T")
+
+RANK = int(os.environ.get("RANK", 0))
+SIZE = int(os.environ.get("WORLD_SIZE", 1))
+LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+DEVICE = (
+    torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
+)
+
+
+def start() -> None:
+    """Join the other ranks. This takes no GPU memory: NCCL starts with its first collective."""
+    if SIZE > 1 and not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if DEVICE.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=6))  # ranks roll out at their own pace
+
+
+def stop() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def gather(value: _T) -> list[_T]:
+    """Every rank's value, in rank order, on every rank. All ranks must call it."""
+    if SIZE == 1:
+        return [value]
+    values: list[Any] = [None] * SIZE
+    dist.all_gather_object(values, value)
+    return values
+
+
+def barrier() -> None:
+    gather(None)
+
+
+def share(items: list[_T]) -> list[_T]:
+    """This rank's part of a list. Parts are contiguous, so that a task's rollouts mostly share one prefix cache."""
+    return items[len(items) * RANK // SIZE : len(items) * (RANK + 1) // SIZE]
+
+
+def say(message: str) -> None:
+    """Print once for the whole run."""
+    if RANK == 0:
+        print(message, flush=True)
+
+
+def run_stage(module: str, arguments: list[str]) -> None:
+    """Run `python -m module` to its end on all ranks, in new processes with a process group of their own.
+
+    vLLM allows one sleeping engine in a process's life, so a second training cannot share this one.
+    """
+    environment = dict(os.environ)
+    if SIZE > 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            free_port = probe.getsockname()[1]
+        environment.update(MASTER_PORT=str(gather(free_port)[0]), TORCHELASTIC_USE_AGENT_STORE="False")
+    if status := subprocess.run([sys.executable, "-m", module, *arguments], env=environment).returncode:
+        raise SystemExit(status)  # the stage has printed the cause
+    barrier()

@@ -1,0 +1,215 @@
+"""What surrounds a method's loop: start-up checks, the order of tasks, evaluation, logs and checkpoints."""
+
+import importlib.util
+import json
+import os
+import random
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from common import charts, checkpoint, folder, models, ranks
+from common.chat import Chat
+from common.episodes import Episode, Turn, flatten, success_rate, summarize, wilson_interval
+from common.policy import Student
+from common.rollouts import Player
+from common.sampling import TransformersSampler
+from common.settings import Settings, require
+from common.vllm_sampler import VllmSampler
+from envs.pool import Pool
+
+
+class Run:
+    """One training, in one folder. Entering it checks the input; no model is loaded before `load`.
+
+    A method passes `extendable=False` if a schedule depends on `--updates`, which then cannot grow later.
+    """
+
+    def __init__(self, cfg: Settings, script: str, extendable: bool = True) -> None:
+        self.cfg, self._script, self._extendable = cfg, Path(script), extendable
+        self._own_metrics: list[str] = []
+        self._warned_of_overflow = False
+
+    def __enter__(self) -> Self:
+        cfg = self.cfg
+        with ExitStack() as cleanup:
+            ranks.start()
+            cleanup.callback(ranks.stop)
+            _settle(cfg)
+            workers = cfg.env_workers or min(max((os.cpu_count() or 1) // ranks.LOCAL_SIZE, 1), 8)
+            self._pool = Pool(cfg.env, cfg.env_args, workers)
+            cleanup.callback(self._pool.close)
+            self.env, self.splits = self._pool.env, self._pool.env.splits()
+            require(self.splits.get("train") or not cfg.updates, f"{cfg.env} has no tasks in a split named 'train'.")
+            self._tokenizer = models.load_tokenizer(cfg.student)
+            limit = getattr(models.load_config(cfg.student).get_text_config(), "max_position_embeddings", None)
+            require(
+                cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
+            )
+            self.folder = folder.choose(cfg, self._script)
+            folder.check(self.folder, cfg, self._extendable)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def load(self) -> tuple[Student, Player]:
+        """Take the folder and the device."""
+        cfg, chat = self.cfg, Chat(self._tokenizer)
+        if (descriptor := folder.lock(self.folder)) is not None:
+            self._cleanup.callback(os.close, descriptor)
+        if ranks.DEVICE.type == "cuda":
+            torch.cuda.set_device(ranks.DEVICE)
+        kind = VllmSampler if cfg.engine == "vllm" else TransformersSampler
+        sampler = kind(cfg, models.vocabulary_size(cfg.student, self._tokenizer), chat.stop_ids)
+        self._cleanup.callback(sampler.close)
+        self._student = Student(cfg)
+        self._player = Player(cfg, chat, self._pool, sampler, self._student.weights)
+        return self._student, self._player
+
+    def updates(self, *states: Any) -> Iterator[int]:
+        """The updates still to do, counted from 1. The attributes of `states` are saved as JSON and restored."""
+        cfg = self.cfg
+        done = checkpoint.load(self.folder / "checkpoint", self._student, states)
+        folder.begin(self.folder, cfg, self._script, done)
+        ranks.say(f"Continuing {self.folder} after update {done}." if done else f"Starting {self.folder}.")
+        self._evaluations = {
+            line["update"]: line["splits"] for line in folder.read_lines(self.folder / "evaluations.jsonl")
+        }
+        self._trackers = charts.Trackers(cfg, self.folder, done) if ranks.RANK == 0 else None
+        if self._trackers:
+            self._cleanup.callback(self._trackers.close)
+        ranks.barrier()  # all have read the logs before rank 0 adds to them
+        self._evaluate(done)
+        with tqdm(
+            total=cfg.updates, initial=done, unit="update", disable=ranks.RANK > 0 or done == cfg.updates
+        ) as self._bar:
+            for self._update in range(done + 1, cfg.updates + 1):
+                self._started = time.monotonic()
+                yield self._update
+                self._bar.update()
+                if self._is_due(self._update, cfg.save_every):
+                    checkpoint.save(self.folder / "checkpoint", self._update, self._student, states)
+                    self._draw()
+                self._evaluate(self._update)
+
+    def tasks(self, update: int) -> list[str]:
+        """The training tasks of an update. Every task comes up once before any comes up again."""
+        train, count = self.splits["train"], self.cfg.tasks_per_update
+        places = [divmod(i, len(train)) for i in range((update - 1) * count, update * count)]
+        orders = {epoch: _shuffled(train, f"{self.cfg.seed}/{epoch}") for epoch in dict(places)}
+        return [orders[epoch][i] for epoch, i in places]
+
+    def log(self, episodes: list[Episode], old_logprobs: dict[Turn, Tensor] | None, **own: float | None) -> None:
+        """This update's line. `old_logprobs` are the trainer's before its first step; None if nothing was sampled."""
+        line = {"update": self._update, **summarize(episodes), "logprob_gap": None, "entropy": None}
+        if old_logprobs is None:
+            line["success"] = line["valid_actions"] = None  # these episodes are not the student's
+        elif old_logprobs:
+            ours = torch.cat(list(old_logprobs.values()))
+            samplers = torch.tensor([logprob for turn in old_logprobs for logprob in turn.logprobs])
+            line |= {"logprob_gap": (ours - samplers).abs().mean().item(), "entropy": -ours.mean().item()}
+        line |= {**self._student._take_metrics(), **own, "seconds": round(time.monotonic() - self._started, 3)}
+        self._own_metrics = list(own)
+        folder.append(self.folder / "metrics.jsonl", line)
+        for episode in episodes[:2]:
+            turns = [
+                {"reply": turn.text, "observation": turn.observation, "valid": turn.valid} for turn in episode.turns
+            ]
+            folder.append(self.folder / "episodes.jsonl", {"update": self._update, **vars(episode), "turns": turns})
+        if self._trackers:
+            self._trackers.log(self._update, line)
+        self._bar.set_postfix({name: line[name] for name in ("success", "loss", *own) if line[name] is not None}, False)
+        if line["context_overflows"] and not self._warned_of_overflow:
+            self._warned_of_overflow = True
+            ranks.say(
+                "Warning: episodes outgrew the context and ended as losses. Raise --max_context or lower --history."
+            )
+
+    def sample_tasks(self, split: str, count: int) -> list[str]:
+        """The same tasks whatever the seed, so that runs can be compared."""
+        return _shuffled(self.splits[split], "evaluation")[:count]
+
+    def finish(self, **own: Any) -> None:
+        """Save the model, then write result.json, whose presence marks a finished run."""
+        if self.cfg.updates:
+            draft = self.folder / "checkpoint" / "model"
+            self._student.save(draft)
+            if ranks.RANK == 0:
+                shutil.rmtree(self.folder / "model", ignore_errors=True)
+                draft.rename(self.folder / "model")
+        details = {"before": self._evaluations[0], "final": self._evaluations[self.cfg.updates]}
+        rates = {when: {split: figures["success"] for split, figures in details[when].items()} for when in details}
+        result = {"format": folder.FORMAT, **rates, "updates": self.cfg.updates, **own, "details": details}
+        self._draw()
+        folder.write(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
+        for split, final in details["final"].items():
+            before = details["before"][split]
+            ranks.say(
+                f"{split}: success {before['success']:.1%} -> {final['success']:.1%}, valid actions "
+                f"{before['valid_actions']:.1%} -> {final['valid_actions']:.1%} ({final['episodes']} episodes)"
+            )
+        ranks.say(f"The result is in {self.folder / 'result.json'}, and the curve in {self.folder / 'curve.png'}.")
+        ranks.barrier()
+
+    def _is_due(self, update: int, every: int) -> bool:
+        return update in (0, self.cfg.updates) or (every > 0 and update % every == 0)
+
+    def _evaluate(self, update: int) -> None:
+        cfg = self.cfg
+        if update in self._evaluations or not self._is_due(update, cfg.eval_every):
+            return
+        splits = self._evaluations[update] = {}
+        for split in self.splits:
+            if split == "train" or not (tasks := self.sample_tasks(split, cfg.eval_tasks)):
+                continue
+            episodes = flatten(self._player.play(tasks, cfg.eval_samples, "evaluation", cfg.eval_temperature))
+            by_type: dict[str, list[Episode]] = {}
+            for episode in episodes:
+                by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
+            splits[split] = summarize(episodes) | {
+                "episodes": len(episodes),
+                "tasks": len(tasks),
+                "interval": wilson_interval(
+                    success_rate(episodes), len(tasks)
+                ),  # repeats of a task are not independent
+                "by_type": {
+                    kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())
+                },
+            }
+            if self._trackers:
+                self._trackers.log(update, splits[split], f"{split}/")
+        folder.append(self.folder / "evaluations.jsonl", {"update": update, "splits": splits})
+
+    def _draw(self) -> None:
+        if ranks.RANK == 0:
+            charts.draw_curve(self.folder, self._own_metrics)
+
+
+def _settle(cfg: Settings) -> None:
+    """Replace each name and `auto` by what it means here, and check that the extras are installed."""
+    cfg.student = models.resolve(cfg.student)
+    cfg.env = (
+        str(Path(cfg.env).resolve()) if Path(cfg.env).is_file() else cfg.env.lower() if cfg.env.isalnum() else cfg.env
+    )
+    cfg.precision = "bf16" if models.compute_dtype(cfg) == torch.bfloat16 else "fp32"
+    if cfg.engine == "auto":
+        cfg.engine = "vllm" if ranks.DEVICE.type == "cuda" and importlib.util.find_spec("vllm") else "transformers"
+        if ranks.DEVICE.type == "cuda" and cfg.engine != "vllm":
+            ranks.say('Sampling with transformers. On a GPU, use vLLM instead: pip install ".[vllm]"')
+    wanted = [(cfg.engine == "vllm", "vllm", "vllm"), (cfg.lora_rank, "peft", "lora"), (cfg.wandb, "wandb", "wandb")]
+    for needed, package, extra in [*wanted, (cfg.tensorboard, "tensorboard", "tensorboard")]:
+        if needed:
+            models.require_extra(package, extra)
+
+
+def _shuffled(tasks: list[str], seed: str) -> list[str]:
+    return random.Random(seed).sample(sorted(tasks), len(tasks))

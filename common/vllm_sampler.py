@@ -1,0 +1,107 @@
+"""The sampler built on vLLM: one engine a rank, in the trainer's process, asleep while the trainer works."""
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import models, ranks
+from common.sampling import Reply
+from common.settings import Settings
+
+# A CPU serves only to test this code path. It has no compiled kernels and cannot release memory.
+_CPU_OPTIONS = {
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
+    "kv_cache_memory_bytes": 2**28,
+    "block_size": 32,
+}
+
+
+class VllmSampler:
+    """Build it before the trainer: vLLM wants its share of the GPU free when it starts."""
+
+    def __init__(self, cfg: Settings, vocabulary: int, stop_ids: list[int]) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over as tensors, in this process
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine talks only to its own process
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        from vllm import LLM, SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        self._vocabulary, self._head_rows = vocabulary, models.load_config(cfg.student).get_text_config().vocab_size
+        self._llm = LLM(
+            cfg.student,
+            load_format="dummy",  # every wake pushes the trainer's weights
+            hf_overrides=partial(_with_vocabulary, vocabulary),
+            dtype=models.compute_dtype(cfg),
+            distributed_executor_backend="external_launcher" if ranks.SIZE > 1 else "uni",
+            max_model_len=cfg.max_context,
+            max_num_seqs=cfg.parallel_episodes,
+            gpu_memory_utilization=cfg.vllm_memory,
+            enable_prefix_caching=True,
+            logprobs_mode="processed_logprobs",  # after the temperature, as the trainer's are
+            generation_config="vllm",  # ignore the checkpoint's top-k and penalties
+            **({"enable_sleep_mode": True} if ranks.DEVICE.type == "cuda" else _CPU_OPTIONS),
+        )
+        self._parameters = partial(
+            SamplingParams,
+            max_tokens=cfg.max_new_tokens,
+            stop_token_ids=stop_ids,
+            ignore_eos=True,  # stop at `stop_ids` alone, as the other sampler does
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        self._futures: dict[str, Future[Reply]] = {}
+        self.sleep()
+
+    def wake(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        torch.cuda.empty_cache()
+        self._llm.wake_up(tags=["weights"])
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._trim(weights)})
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept prefixes that were computed with the old weights.")
+        torch.cuda.empty_cache()
+        self._llm.wake_up(tags=["kv_cache"])
+
+    def submit(self, episode: int, prompt: list[int], temperature: float, seed: int) -> Future[Reply]:
+        parameters = self._parameters(temperature=temperature, seed=seed)
+        self._llm.llm_engine.add_request(str(episode), {"prompt_token_ids": prompt}, parameters)
+        future = self._futures[str(episode)] = Future()
+        return future
+
+    def step(self) -> bool:
+        if not self._futures:
+            return False
+        for output in self._llm.llm_engine.step():
+            reply = output.outputs[0]
+            logprobs = [options[token].logprob for token, options in zip(reply.token_ids, reply.logprobs, strict=True)]
+            self._futures.pop(output.request_id).set_result((list(reply.token_ids), logprobs))
+        return True
+
+    def release(self, episode: int) -> None:
+        pass  # the prefix cache evicts by itself
+
+    def sleep(self) -> None:
+        self._llm.sleep(level=2)  # drops the weights too
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()  # this also destroys the trainer's process group
+
+    def _trim(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The engine's embedding and head end where the tokenizer does, so it cannot sample an id without text."""
+        for name, weight in weights:
+            by_token = weight.shape[:1] == (self._head_rows,) and any(
+                part in name for part in ("embed", "lm_head", "wte")
+            )
+            yield name, weight[: self._vocabulary] if by_token else weight
+
+
+def _with_vocabulary(size: int, config: Any) -> Any:
+    config.get_text_config().vocab_size = size
+    return config
