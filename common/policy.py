@@ -3,6 +3,7 @@
 With several ranks, every method here is collective: all ranks call it, with the same episodes, in the same order.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,6 +67,12 @@ class Policy:
             pieces = self.logprobs(batch).cpu().split([len(turn.reply) for turn in batch.turns])
             own |= {index[turn]: piece.tolist() for turn, piece in zip(batch.turns, pieces, strict=True)}
         return {turns[i]: torch.tensor(values) for part in ranks.gather(own) for i, values in part.items()}
+
+    def unload(self) -> None:
+        """Give the memory back for good."""
+        del self.model, self._body
+        gc.collect()  # FSDP's hooks form reference cycles
+        torch.cuda.empty_cache()
 
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""

@@ -1,9 +1,6 @@
 """The processes of a run. Under plain Python there is one, and every function here still works."""
 
 import os
-import socket
-import subprocess
-import sys
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -54,19 +51,3 @@ def say(message: str) -> None:
     """Print once for the whole run."""
     if RANK == 0:
         print(message, flush=True)
-
-
-def run_stage(module: str, arguments: list[str]) -> None:
-    """Run `python -m module` to its end on all ranks, in new processes with a process group of their own.
-
-    vLLM allows one sleeping engine in a process's life, so a second training cannot share this one.
-    """
-    environment = dict(os.environ)
-    if SIZE > 1:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            free_port = probe.getsockname()[1]
-        environment.update(MASTER_PORT=str(gather(free_port)[0]), TORCHELASTIC_USE_AGENT_STORE="False")
-    if status := subprocess.run([sys.executable, "-m", module, *arguments], env=environment).returncode:
-        raise SystemExit(status)  # the stage has printed the cause
-    barrier()

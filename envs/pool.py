@@ -17,14 +17,14 @@ from envs import Env, UsageError, make
 class Pool:
     """Numbered slots, each with an instance of the environment that is made on first use and then reused."""
 
-    def __init__(self, name: str, env_args: dict[str, Any], workers: int) -> None:
+    def __init__(self, name: str, env_args: dict[str, Any], workers: int, isolated: bool = False) -> None:
         self.env = make(name, env_args)  # for all that needs no episode: splits, instructions, parsing
-        self._arguments, self._worker_count = (name, env_args), workers
+        self._isolated, self._worker_count = isolated or self.env.isolated, workers
         self._instances: dict[int, Env] = defaultdict(lambda: make(name, env_args))
-        self._workers: dict[int, _Worker] = defaultdict(lambda: _Worker(*self._arguments))
+        self._workers: dict[int, _Worker] = defaultdict(lambda: _Worker(name, env_args))
 
     def call(self, slot: int, method: str, *arguments: str) -> Future[Any]:
-        if self.env.isolated:
+        if self._isolated:
             return self._workers[slot % self._worker_count].call(slot, method, arguments)
         future: Future[Any] = Future()
         future.set_result(getattr(self._instances[slot], method)(*arguments))

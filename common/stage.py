@@ -1,0 +1,49 @@
+"""A training that must finish before this one starts, such as a teacher's. Its result is kept and reused."""
+
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from common import folder, ranks
+from common.settings import Settings
+
+
+def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
+    """Run `python -m module` on all ranks, with the shared settings of `cfg` and `changes`, and return its folder.
+
+    Call it before `Run.load`. The stage gets processes of its own, since vLLM allows one sleeping engine in a process
+    and destroys the process group when it shuts down.
+    """
+    settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)} | changes
+    decisive = {name: value for name, value in settings.items() if name not in folder.FREE_SETTINGS}
+    digest = hashlib.sha256(json.dumps([module, decisive], sort_keys=True).encode()).hexdigest()[:10]
+    out = Path("runs", "stages", f"{Path(settings['student']).name}-{Path(cfg.env).stem}-{digest}")
+    if ranks.gather((out / "result.json").is_file())[0]:
+        ranks.say(f"Reusing {out}, which was trained with the same settings.")
+        return out
+    ranks.say(
+        f"An extra stage comes first: {module} trains {settings['student']} for {settings['updates']} updates. "
+        f"The result is kept in {out} and reused."
+    )
+    flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in (settings | {"out": str(out)}).items()]
+    if status := subprocess.run([sys.executable, "-m", module, *flags], env=_environment()).returncode:
+        raise SystemExit(status)  # the stage has printed the cause
+    ranks.barrier()
+    return out
+
+
+def _environment() -> dict[str, str]:
+    """The same ranks and imports, but another meeting place than torchrun's, which this process group is using."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if ranks.SIZE > 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            free_port = probe.getsockname()[1]
+        environment |= {"MASTER_PORT": str(ranks.gather(free_port)[0]), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+    return environment

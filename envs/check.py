@@ -1,0 +1,113 @@
+"""`python -m envs.check NAME`: tests an environment, shipped or your own, before you spend a training on it."""
+
+import argparse
+import json
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from envs import Env, Step, UsageError, make, provides
+from envs.pool import Pool
+
+_ODD_ACTIONS = ["", " ", "xyzzy", "go " * 500, "\n\t\x00", "é漢🙂", "{0} %s $(x) '\"\\", "<action>"]
+
+
+@dataclass
+class _Transcript:
+    opening: str
+    actions: list[str]
+    steps: list[Step]
+
+    def won(self) -> bool:
+        return any(step.success for step in self.steps)
+
+
+def check(name: str, env_args: dict[str, object], tasks_per_split: int) -> bool:
+    """Print a line for each check, and return whether all passed."""
+    verdicts = []
+
+    def report(passed: bool, text: str) -> None:
+        verdicts.append(passed)
+        print("ok  " if passed else "FAIL", text, flush=True)
+
+    with closing(make(name, env_args)) as env, closing(Pool(name, env_args, 1, isolated=True)) as elsewhere:
+        splits = env.splits()
+        report(all(splits.values()), "splits: " + ", ".join(f"{split} {len(ids)}" for split, ids in splits.items()))
+        repeated = [task for task, count in Counter(t for ids in splits.values() for t in ids).items() if count > 1]
+        report(not repeated, f"tasks listed more than once, within or across splits: {repeated[:3] or 'none'}")
+        tasks = [t for ids in splits.values() for t in random.Random(0).sample(ids, min(tasks_per_split, len(ids)))]
+
+        started = time.perf_counter()
+        expert = [_play(env, task, lambda _: _advice(env)) for task in tasks] if provides(env, "expert") else []
+        seconds = time.perf_counter() - started
+        if expert:
+            lost = [task for task, transcript in zip(tasks, expert, strict=True) if not transcript.won()]
+            text = f"the expert wins {len(tasks) - len(lost)} of {len(tasks)} tasks (80% are needed)"
+            report(len(lost) <= 0.2 * len(tasks), text + (f"; it loses {lost[:3]}" if lost else ""))
+
+        idle = [_play(env, task, lambda _: "") for task in tasks]
+        report(not any(map(_Transcript.won, idle)), f"doing nothing wins {sum(map(_Transcript.won, idle))} tasks")
+        odd = [_play(env, task, lambda turn: _ODD_ACTIONS[turn % len(_ODD_ACTIONS)]) for task in tasks]
+        report(
+            not any(map(_Transcript.won, odd)), f"odd text is survived, and wins {sum(map(_Transcript.won, odd))} tasks"
+        )
+        if not expert:
+            seconds = time.perf_counter() - started
+
+        # In another process and in another order, which shows up hash seeds and state that outlives a reset.
+        played = list(zip(tasks, expert or odd, strict=True))
+        differing = [
+            task for task, transcript in reversed(played) if _replay(elsewhere, task, transcript) != transcript
+        ]
+        report(not differing, f"replays that differ: {differing[:3] or 'none'}")
+        if provides(env, "skills"):
+            report(all(env.skills(task).strip() for task in tasks), "every task has skills")
+        steps = sum(len(transcript.steps) for transcript in expert or idle + odd)
+        print(f"{steps / seconds:.0f} steps a second in one process, resets included")
+    return all(verdicts)
+
+
+def _advice(env: Env) -> str | None:
+    """The expert's action, written as a reply and parsed again, as a model's would be."""
+    action = env.expert()
+    return None if action is None else env.parse(env.reply(action))
+
+
+def _play(env: Env, task: str, act: Callable[[int], str | None]) -> _Transcript:
+    transcript = _Transcript(env.reset(task), [], [])
+    for turn in range(env.max_turns):
+        if (action := act(turn)) is None:
+            break
+        step = env.step(action)
+        transcript.actions.append(action)
+        transcript.steps.append(step)
+        if step.done or step.success:
+            break
+    return transcript
+
+
+def _replay(pool: Pool, task: str, transcript: _Transcript) -> _Transcript:
+    opening = pool.call(0, "reset", task).result()
+    return _Transcript(opening, transcript.actions, [pool.call(0, "step", a).result() for a in transcript.actions])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m envs.check", description=__doc__)
+    parser.add_argument("name", help="a shipped environment, or the path of a Python file")
+    parser.add_argument("--env_args", type=json.loads, default={}, help="JSON for the environment's constructor")
+    parser.add_argument("--tasks", type=int, default=10, help="how many tasks of each split to play")
+    arguments = parser.parse_args()
+    if arguments.tasks < 1 or not isinstance(arguments.env_args, dict):
+        parser.error("--tasks must be at least 1, and --env_args a JSON object")
+    try:
+        sys.exit(0 if check(arguments.name, arguments.env_args, arguments.tasks) else 1)
+    except UsageError as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

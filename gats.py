@@ -1,0 +1,233 @@
+"""GATS: gap-adaptive teacher scheduling (Huang et al., arXiv:2609.37898).
+
+GRPO learns nothing while every rollout fails. GATS adds on-policy distillation from a frozen teacher, which may be
+smaller than the student, fades it out as the student's success nears the teacher's, and then drops the teacher for
+good, so that the student can pass it. For each sampled token, with rho = pi / pi_old:
+
+    A      = (R - group mean) / (group std + 1e-6)
+    g      = log pi_teacher - log pi_old
+    lambda = 1 - M_S / M_T, and 0 for ever once M_S >= M_T      M_S, M_T: mean success of the last 5 training batches
+    L      = -avg(min(rho * A, clip(rho, 0.8, 1.2) * A)) - lambda * avg(rho * g)
+                                                                avg: over an episode's tokens, then over episodes
+
+Where the paper is silent or we depart from it:
+- All of g is a constant. Differentiating its student term would add only noise of mean zero.
+- The std is the population's. There is no reference KL or entropy bonus, and by default no invalid-action penalty.
+- The teacher trains for --teacher_updates, and may be a clone of the environment's expert instead.
+- A minibatch holds whole episodes. The two earlier turns in a prompt keep their reasoning.
+- SOD and ATOD use the settings of their own papers.
+
+    python gats.py
+    torchrun --nproc_per_node 8 gats.py --student Qwen2.5-7B
+"""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mean, pstdev
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from common import folder, models, ranks
+from common.episodes import Episode, Turn, flatten, success_rate
+from common.policy import Policy
+from common.run import Run
+from common.settings import Settings, main, require
+from common.stage import train_stage
+
+
+@dataclass
+class Config(Settings):
+    """GRPO, plus distillation from a teacher that is withdrawn once the student has caught up."""
+
+    history: int | Literal["all"] = 2  # earlier turns that a prompt keeps
+    clip: float = 0.2  # how far the probability ratio may move before its gradient stops
+    invalid_penalty: float = 0.0  # taken from the reward (1 for success) for each invalid action
+
+    teacher: str = "Qwen2.5-1.5B"  # a run folder, a trained model with --teacher_score, or a base model to train first
+    teacher_score: float | None = None  # M_T: the teacher's success on training rollouts, above 0 and at most 1
+    teacher_updates: int = 150  # how long a base model is trained
+    teacher_training: Literal["grpo", "sft"] = "grpo"  # how: as in the paper, or by cloning the environment's expert
+    schedule: Literal["gap", "fixed", "linear", "cosine", "step", "sod", "atod"] = "gap"  # GATS, or a baseline
+    window: int = 5  # K: the training batches over which M_S and M_T are averaged
+    schedule_updates: int = 80  # N: where linear, cosine, step and atod end
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "clip", "invalid_penalty")
+        self.at_least(1, "teacher_updates", "window", "schedule_updates")
+
+
+LAPTOP = {
+    "env": "chores",
+    "updates": 4,
+    "tasks_per_update": 2,
+    "group_size": 4,
+    "max_new_tokens": 12,
+    "history": "all",
+    "lr": 5e-5,
+    "minibatch_turns": 16,
+    "micro_batch_tokens": 1024,
+    "gradient_checkpointing": False,
+    "eval_tasks": 8,
+    "eval_samples": 1,
+    "teacher": "tiny",
+    "teacher_training": "sft",
+    "teacher_updates": 40,
+}
+
+
+@dataclass
+class Progress:
+    """The schedule's memory, saved with each checkpoint."""
+
+    teacher_score: float  # M_T
+    recent_success: list[float] = field(default_factory=list)  # of the last K training batches
+    withdrawn_at: int | None = None  # the first update without the teacher
+
+    def record(self, success: float, window: int) -> None:
+        self.recent_success = [*self.recent_success, success][-window:]
+
+
+def teacher_weight(cfg: Config, progress: Progress, update: int) -> float:
+    """Lambda, from earlier updates only. Once it reaches 0 it stays there, even if the student falls back."""
+    if progress.withdrawn_at is not None:
+        return 0.0
+    student_score = mean(progress.recent_success or [0.0])  # M_S
+    elapsed = min(update / cfg.schedule_updates, 1.0)
+    weight = {
+        "gap": 1 - student_score / progress.teacher_score,
+        "fixed": 1.0,
+        "linear": 1 - elapsed,
+        "cosine": (1 + math.cos(math.pi * elapsed)) / 2,
+        "step": float(update <= cfg.schedule_updates),
+        "sod": 1.0,
+        "atod": 1 - 0.9 * elapsed,
+    }[cfg.schedule]
+    if weight < 1e-9:  # equal scores withdraw, however their means were rounded
+        progress.withdrawn_at, weight = update, 0.0
+    return weight
+
+
+def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dict[Turn, float]:
+    """Every turn gets its episode's advantage. `statistics` is exact, so equal rewards give exactly zero."""
+    advantages: dict[Turn, float] = {}
+    for group in groups:
+        rewards = [episode.success - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
+        for episode, reward in zip(group, rewards, strict=True):
+            advantages |= dict.fromkeys(episode.turns, (reward - mean(rewards)) / (pstdev(rewards) + 1e-6))
+    return advantages
+
+
+def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """All tensors are (reply tokens,)."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def opd_loss(ratio: Tensor, gain: Tensor) -> Tensor:
+    """Reverse KL to the teacher, estimated from the sampled tokens. Neither clipped nor normalised."""
+    return -ratio * gain
+
+
+def token_loss(cfg: Config, update: int, weight: float, ratio: Tensor, advantage: Tensor, gain: Tensor) -> Tensor:
+    """GATS adds a second loss. SOD and ATOD put the teacher into the advantage, where it is clipped too."""
+    if cfg.schedule in ("sod", "atod"):
+        reward_weight = 1 + min(update / cfg.schedule_updates, 1.0) if cfg.schedule == "atod" else 1.0
+        return grpo_loss(ratio, reward_weight * advantage + weight * gain, cfg.clip)
+    return grpo_loss(ratio, advantage, cfg.clip) + weight * opd_loss(ratio, gain)
+
+
+def sod_turn_weights(divergence: Tensor) -> Tensor:
+    """Trust the teacher less as the episode drifts from it. `divergence` is the mean |g| of each turn: (turns,)."""
+    return ((divergence[0] + 1e-6) / (divergence + 1e-6)).clamp(max=1.2)
+
+
+def atod_turn_weights(divergence: Tensor, entropy: Tensor) -> Tensor:
+    """Teach most where the student disagrees or is unsure. `entropy` is the mean -log pi of each turn: (turns,)."""
+
+    def scaled(values: Tensor) -> Tensor:
+        spread = values.max() - values.min()
+        return (values - values.min()) / spread if spread >= 1e-8 else torch.full_like(values, 0.5)
+
+    return 1 - (1 - scaled(divergence)) * (1 - scaled(entropy))
+
+
+def teacher_gains(
+    schedule: str, episodes: list[Episode], teacher_logprobs: dict[Turn, Tensor], old_logprobs: dict[Turn, Tensor]
+) -> dict[Turn, Tensor]:
+    """g for every sampled token: how much likelier the teacher finds it. SOD and ATOD also weigh each turn."""
+    gains = {turn: teacher_logprobs[turn] - old_logprobs[turn] for turn in old_logprobs}
+    if schedule in ("sod", "atod"):
+        for turns in (episode.turns for episode in episodes if episode.turns):
+            divergence = torch.stack([gains[turn].abs().mean() for turn in turns])
+            entropy = torch.stack([-old_logprobs[turn].mean() for turn in turns])
+            weights = sod_turn_weights(divergence) if schedule == "sod" else atod_turn_weights(divergence, entropy)
+            gains |= {turn: weight * gains[turn] for turn, weight in zip(turns, weights, strict=True)}
+    return gains
+
+
+def prepare_teacher(cfg: Config) -> tuple[str, float]:
+    """The teacher's weights and its score M_T. A base model is first trained, in processes of its own."""
+    model, score, trained = models.resolve(cfg.teacher), cfg.teacher_score, Path(cfg.teacher).expanduser()
+    models.check_teacher(model, cfg.student)
+    if score is None and not (trained / "config.yaml").is_file():
+        own = {"clip": cfg.clip, "invalid_penalty": cfg.invalid_penalty} if cfg.teacher_training == "grpo" else {}
+        trained = train_stage(
+            f"baselines.{cfg.teacher_training}", cfg, student=model, updates=cfg.teacher_updates, **own
+        )
+        model = models.resolve(str(trained))
+    if score is None:
+        env = folder.read_config(trained)["env"]
+        require(env == cfg.env, f"The score in {trained} is for {env}. Give the one for {cfg.env} as --teacher_score.")
+        score = folder.read_result(trained).get("train_success")  # a clone makes no training rollouts, so it measures
+        if score is None:
+            score = mean(line["success"] for line in folder.read_lines(trained / "metrics.jsonl")[-cfg.window :])
+    require(
+        score != 0,
+        f"The score of the teacher {trained} is 0: it has nothing to teach, and the weight 1 - M_S / M_T is undefined. "
+        "Train it for longer (--teacher_updates), or clone the environment's expert (--teacher_training sft).",
+    )
+    require(0 < score <= 1, f"--teacher_score is a success rate, above 0 and at most 1, not {score}.")
+    ranks.say(f"The teacher is {model}, with a score of {score:.3f}.")
+    return model, score
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg, __file__) as run:
+        teacher_model, teacher_score = prepare_teacher(cfg) if cfg.updates else (None, 1.0)
+        student, player = run.load()
+        teacher = Policy(teacher_model, cfg) if teacher_model else None
+        progress = Progress(teacher_score)
+        for update in run.updates(progress):  # resumes, evaluates, saves, draws the progress bar
+            weight = teacher_weight(cfg, progress, update)
+            if teacher and weight == 0:
+                teacher.unload()
+                teacher = None
+                ranks.say(f"The teacher is withdrawn from update {progress.withdrawn_at} on.")
+
+            groups = player.play(run.tasks(update), cfg.group_size, update)
+            episodes = flatten(groups)
+            advantages = group_advantages(groups, cfg.invalid_penalty)
+            old_logprobs = student.score(episodes)
+            teacher_logprobs = teacher.score(episodes) if teacher else old_logprobs  # without a teacher, g is 0
+            gains = teacher_gains(cfg.schedule, episodes, teacher_logprobs, old_logprobs)
+
+            for minibatch in student.minibatches(episodes):  # split over all ranks; one optimiser step each
+                for batch in minibatch:  # packed; equal in number on every rank
+                    ratio = (student.logprobs(batch) - batch.per_token(old_logprobs)).exp()  # (reply tokens,)
+                    loss = token_loss(cfg, update, weight, ratio, batch.per_token(advantages), batch.per_token(gains))
+                    clipped = (ratio - 1).abs() > cfg.clip
+                    student.backward(batch.episode_mean(loss), clip_fraction=batch.token_mean(clipped))
+                student.step()
+
+            progress.record(success_rate(episodes), cfg.window)  # only now: the weight lags by one update
+            divergence = [(old_logprobs[turn] - teacher_logprobs[turn]).mean().item() for turn in old_logprobs]
+            teacher_kl = mean(divergence) if teacher and divergence else None
+            run.log(episodes, old_logprobs, teacher_weight=weight, teacher_kl=teacher_kl)
+        run.finish(teacher_score=progress.teacher_score if cfg.updates else None, withdrawn_at=progress.withdrawn_at)
+
+
+if __name__ == "__main__":
+    main(train, Config, LAPTOP)
