@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import logging
 
@@ -105,7 +106,7 @@ def check_teacher(teacher: str, student: str) -> None:
 def _loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         mend = "Give a hub id that you can reach, a model's folder, a run folder, or a short name such as Qwen2.5-7B."
         raise UsageError(f"Cannot load the model {name}: {cause}\n{mend}") from None

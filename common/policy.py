@@ -97,8 +97,9 @@ class Policy:
     @torch.no_grad()
     def _try_tree(self) -> bool:
         """Switch to tree packing if, on this model and device, it gives what plain rows give."""
-        prompt = list(range(1, 9))
-        episodes = [Episode("", turns=[Turn(prompt, [first, *prompt], [])]) for first in range(9, 9 + 2 * ranks.SIZE)]
+        words = list(range(1, 9))  # for each rank, one prompt with two replies
+        turns = [Turn([rank, *words], [first, *words], []) for rank in range(ranks.SIZE) for first in (9, 10)]
+        episodes = [Episode("", turns=turns)]
         rows = self.predict(pack(episodes, 1000, tree=False)[0]).hidden.float()
         attention.flatten(self.model)
         tree = self.predict(pack(episodes, 1000, tree=True)[0]).hidden.float()

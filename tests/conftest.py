@@ -1,0 +1,44 @@
+import os
+import sys
+
+import pytest
+
+# Before torch is imported, and inherited by every process that a test starts: one thread, no reports, loopback only.
+os.environ.update(OMP_NUM_THREADS="1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
+os.environ.update(
+    VLLM_HOST_IP="127.0.0.1", MASTER_ADDR="127.0.0.1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
+)
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+# The exact checks are for the CPU. The tests marked `gpu` give their own processes the devices back.
+os.environ["TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def student(tmp_path_factory):
+    from support import make_model
+
+    return make_model(tmp_path_factory.mktemp("student"))
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    from support import make_model
+
+    return make_model(tmp_path_factory.mktemp("teacher"), seed=1, vocab_size=272, tie_word_embeddings=True)
+
+
+@pytest.fixture
+def settings(student, teacher, tmp_path):
+    """For a short run of gats.py."""
+    from support import SMALL
+
+    return SMALL | {"student": student, "teacher": teacher, "teacher_score": 1.0, "out": str(tmp_path / "run")}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI: {report.longrepr}"
+    return report

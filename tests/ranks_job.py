@@ -1,0 +1,73 @@
+"""What test_ranks.py runs on one rank and on two. Each scenario returns what must not depend on their number."""
+
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from support import SMALL, lines, recorded_gradients
+
+import gats
+from common import ranks
+from common.episodes import Episode, Turn
+from common.logits import token_kl
+from common.policy import Policy, Student
+from common.settings import Settings
+
+
+def every_loss(student, teacher, lengths, **changes):
+    """One step on episodes of one reply each. A single episode leaves the second rank with nothing."""
+    cfg = Settings(student, **changes)
+    ours, theirs = Student(cfg), Policy(teacher, cfg)
+    episodes = [Episode("", turns=[Turn([1, 2, 3], list(range(n, 2 * n)), [])]) for n in lengths]
+    old = ours.score(episodes)
+    gains = gats.teacher_gains("gap", episodes, theirs.score(episodes), old)
+    with recorded_gradients() as steps:
+        for minibatch in ours.minibatches(episodes):
+            for batch in minibatch:
+                ratio = (ours.logprobs(batch) - batch.per_token(old)).exp()
+                advantage = batch.per_token({turn: len(turn.reply) - 10.0 for turn in batch.turns})
+                ours.backward(
+                    batch.episode_mean(gats.token_loss(gats.Config(), 1, 0.5, ratio, advantage, batch.per_token(gains)))
+                )
+                ours.backward(batch.token_mean(token_kl(theirs.predict(batch), ours.predict(batch), "forward", 8)))
+            ours.step()
+    return steps[0], ours._take_metrics()
+
+
+def whole_run(student, teacher, out, **changes):
+    cfg = gats.Config(**SMALL | changes, student=student, teacher=teacher, teacher_score=1.0, out=str(out))
+    with recorded_gradients() as steps:
+        gats.train(cfg)
+    return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl")
+
+
+def scenarios(student, teacher, folder, micro_batch_tokens):
+    size = {"micro_batch_tokens": micro_batch_tokens}
+    evaluation = {"eval_tasks": 7, "eval_temperature": 0.0, "parallel_episodes": 2 if ranks.SIZE > 1 else 7}
+    results = {
+        "uneven": every_loss(student, teacher, [1, 3, 20, 50], **size),
+        "five rows and one": every_loss(student, teacher, [1, 2, 3, 4, 5, 60], **size),
+        "an idle rank": every_loss(student, teacher, [20], **size),
+        "rows": every_loss(student, teacher, [1, 3, 20, 50], packing="rows", **size),
+        "tied head": every_loss(teacher, student, [20], **size),
+        "lora": every_loss(student, teacher, [1, 3, 20, 50], lora_rank=2, **size),
+        "bf16": every_loss(student, teacher, [1, 3, 20, 50], precision="bf16", **size),
+        "bf16 lora": every_loss(student, teacher, [1, 3, 20, 50], precision="bf16", lora_rank=2, **size),
+    }
+    with patch("common.policy._REPLICATE_UP_TO", 0):
+        results["sharded teacher"] = every_loss(student, teacher, [20], **size)
+    results["run"] = whole_run(student, teacher, folder / "run", lr=1e-6, **size, **evaluation)
+    return results
+
+
+if __name__ == "__main__":
+    student, teacher, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    ranks.start()
+    ranks.stop = lambda: None  # one process group serves all the runs
+    results = scenarios(student, teacher, folder, micro_batch_tokens=1)
+    whole_run(student, teacher, folder / "straight", updates=3)
+    for updates in (1, 3):
+        whole_run(student, teacher, folder / "continued", updates=updates)
+    torch.save(results, folder / f"rank{ranks.RANK}.pt")
+    torch.distributed.destroy_process_group()

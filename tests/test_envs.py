@@ -1,0 +1,127 @@
+import random
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+from support import ROOT
+
+from envs import UsageError, make
+from envs.check import check
+from envs.pool import Pool
+
+EXAMPLE = (ROOT / "docs" / "guess.py").read_text()
+
+
+def edited_example(tmp_path, *replacements):
+    source = EXAMPLE
+    for old, new in replacements:
+        assert old in source
+        source = source.replace(old, new)
+    (tmp_path / "mine.py").write_text(source)
+    return str(tmp_path / "mine.py")
+
+
+@pytest.mark.parametrize("name", ["chores", "Chores", str(ROOT / "docs" / "guess.py")])
+def test_the_check_passes_sound_environments(name, capsys):
+    assert check(name, {}, 100)
+    assert "steps a second" in capsys.readouterr().out
+
+
+def test_an_environment_takes_30_lines():
+    assert len(EXAMPLE.splitlines()) <= 30
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "failure"),
+    [
+        ("numbers[::5]", "numbers[:5]", "tasks listed more than once"),
+        ("(self.low + self.high) // 2", "self.low", "the expert wins"),
+        ("valid=False", "success=True", "doing nothing wins"),
+        ('"Guess."', 'str(__import__("os").getpid())', "replays that differ"),
+    ],
+)
+def test_the_check_finds_each_fault(tmp_path, capsys, old, new, failure):
+    assert not check(edited_example(tmp_path, (old, new)), {}, 10)
+    assert f"FAIL {failure}" in capsys.readouterr().out
+
+
+def test_a_file_that_is_no_environment_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="must define step"):
+        make(edited_example(tmp_path, ("def step", "def stop")))
+    with pytest.raises(UsageError, match="exactly one subclass"):
+        make(str(ROOT / "tests" / "test_logits.py"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "action"),
+    [
+        (" go north\n", "go north"),
+        ("<think>try <action>a</action></think>\n<ACTION> b </ACTION>", "b"),
+        ("<think>use <action> tags</think><action>b</action>", "b"),
+        ("<think>x</think> b", "b"),
+    ],
+)
+def test_parsing_a_reply(reply, action):
+    assert make("chores").parse(reply) == action
+
+
+@pytest.mark.parametrize("world", range(5))
+def test_the_chores_expert_wins_from_any_state(world):
+    env, draw = make("chores", {"world": world}), random.Random(world)
+    places = env.instructions.partition("Places: ")[2].rstrip(".").split(", ")
+    things = [task.split()[1] for task in env.splits()["train"]]
+    commands = [f"{verb} {place}" for verb in ("go to", "use") for place in places]
+    commands += [f"{verb} {thing}" for verb in ("take", "put") for thing in things]
+    for task in env.splits()["train"]:
+        env.reset(task)
+        if not any(env.step(draw.choice(commands)).success for _ in range(60)):
+            assert any(env.step(env.expert()).success for _ in range(7))
+
+
+def test_a_chore_needs_its_treatment_and_worlds_differ():
+    env = make("chores")
+    env.reset("warm apple")
+    script = [env.step(action := env.expert()) and action for _ in range(6)]
+    env.reset("warm apple")
+    assert [env.step(action).success for action in script] == [False] * 5 + [True]
+    env.reset("warm apple")
+    assert not any(env.step(action).success for action in script if not action.startswith("use"))
+    assert len({make("chores", {"world": world}).skills("warm apple") for world in range(5)}) == 5
+
+
+def test_workers_keep_episodes_apart_survive_errors_and_do_not_grow(tmp_path):
+    name = edited_example(tmp_path, ("if not action.isdecimal()", "if 1 / len(action) and not action.isdecimal()"))
+    pools = [Pool(name, {}, 2, isolated=isolated) for isolated in (True, False)]
+    others, sizes = set(psutil.Process().children()), []
+    for turn in range(25):
+        answers = []
+        for pool in pools:
+            futures = [pool.call(slot, "reset", str(slot + turn + 1)) for slot in range(8)]
+            futures += [pool.call(slot, "step", str(turn + 4)) for slot in range(8)]
+            answers.append([future.result() for future in futures])
+        assert answers[0] == answers[1] and sum(step.success for step in answers[0][8:]) == 1
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            pools[0].call(0, "step", "").result()
+        workers = set(psutil.Process().children()) - others
+        sizes.append((len(workers), sum(process.num_fds() for process in [*workers, psutil.Process()])))
+    assert sizes[-1] == sizes[1] and sizes[-1][0] == 2
+    for pool in pools:
+        pool.close()
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_a_worker_does_not_outlive_a_killed_trainer():
+    trainer = """
+        import os, signal
+        from envs.pool import Pool
+        pool = Pool("chores", {}, 1, isolated=True)
+        print(pool.call(0, "reset", "tidy cup").result(), flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    # The worker shares the trainer's output, so reading it to the end returns only once both are gone.
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(trainer)], cwd=ROOT, capture_output=True, text=True, timeout=60
+    )
+    assert (done.stdout, done.stderr) == ("Chore: put the cup away.\n", "")

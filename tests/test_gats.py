@@ -1,0 +1,231 @@
+import gc
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from parity import Parity
+from pytest import approx
+from support import (
+    SMALL,
+    VOCABULARY,
+    lines,
+    make_tokenizer,
+    naive_logprobs,
+    plain_model,
+    recorded_gradients,
+    relative_error,
+)
+
+import gats
+from baselines import grpo, sft
+from common.chat import Chat
+from common.episodes import Episode, Turn
+from common.packing import pack
+from common.policy import Policy
+from common.rollouts import Player
+from envs import UsageError
+
+
+def test_the_gap_schedule_withdraws_at_equality_and_for_good():
+    progress, weights = gats.Progress(0.5), []
+    for update, success in enumerate([0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0, 0, 0, 0.125], 1):
+        weights.append(gats.teacher_weight(gats.Config(), progress, update))
+        progress.record(success, 5)
+    assert weights == [1, 1, 0.875, 0.75, 0.625, 0.5, 0.25, 0, 0, 0, 0]
+    assert progress.withdrawn_at == 8
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    {
+        "fixed": [1, 1, 1, 1, 1],
+        "linear": [0.75, 0.5, 0.25, 0, 0],
+        "cosine": [0.853553, 0.5, 0.146447, 0, 0],
+        "step": [1, 1, 1, 1, 0],
+        "sod": [1, 1, 1, 1, 1],
+        "atod": [0.775, 0.55, 0.325, 0.1, 0.1],
+    }.items(),
+)
+def test_the_other_schedules_ignore_success(schedule, expected):
+    cfg, progress = gats.Config(schedule=schedule, schedule_updates=4), gats.Progress(0.5, [1.0])
+    assert [gats.teacher_weight(cfg, progress, update) for update in range(1, 6)] == approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("advantage", "value", "slope"),
+    [(0, -0.125, [-0.125, 0.25, -0.25]), (1, -1.125, [-0.458333, -0.083333, -0.583333])],
+)
+def test_worked_loss(advantage, value, slope):
+    turn = Turn([1], [1, 2, 3], [])
+    episodes, logprobs = [Episode("", turns=[turn])], torch.tensor([-1, -0.5, -2], requires_grad=True)
+    gains = gats.teacher_gains("gap", episodes, {turn: torch.tensor([-0.5, -1.5, -1])}, {turn: logprobs.detach()})
+    (batch,) = pack(episodes, 100, tree=True)
+    ratio = (logprobs - logprobs.detach()).exp()
+    loss = gats.token_loss(gats.Config(), 1, 0.75, ratio, batch.per_token({turn: advantage}), batch.per_token(gains))
+    batch.episode_mean(loss).backward()
+    assert batch.episode_mean(loss).item() == approx(value)
+    assert logprobs.grad.tolist() == approx(slope, abs=1e-6)
+
+
+def test_which_terms_are_clipped():
+    ratio, advantage, gain = (
+        torch.tensor([1.5, 0.5, 1.5]),
+        torch.tensor([1.0, -1.0, -1.0]),
+        torch.tensor([2.0, 0.0, 0.0]),
+    )
+
+    def loss(schedule, weight):
+        return gats.token_loss(gats.Config(schedule=schedule), 40, weight, ratio, advantage, gain).tolist()
+
+    assert loss("gap", 0.5) == approx([-1.2 - 1.5, 0.8, 1.5])
+    assert loss("sod", 1.0) == approx([-1.2 * 3, 0.8, 1.5])
+    assert loss("atod", 0.55) == approx([-1.2 * (1.5 + 1.1), 0.8 * 1.5, 1.5 * 1.5])
+    assert grpo.grpo_loss(ratio, advantage, 0.2).tolist() == approx([-1.2, 0.8, 1.5])
+
+
+@pytest.mark.parametrize(("schedule", "weights"), [("sod", [1, 0.500001, 1.2]), ("atod", [1, 1, 0.5])])
+def test_worked_turn_weights(schedule, weights):
+    turns = [Turn([1], [1, 2], []) for _ in range(3)]
+    old = {turn: torch.tensor([-h - 0.05, -h + 0.05]) for turn, h in zip(turns, [0.3, 0.1, 0.2], strict=True)}
+    gains = {turn: torch.tensor([d, -d]) for turn, d in zip(turns, [0.2, 0.4, 0.1], strict=True)}
+    weighted = gats.teacher_gains(
+        schedule, [Episode("", turns=turns), Episode("")], {t: old[t] + gains[t] for t in turns}, old
+    )
+    assert [(weighted[turn] / gains[turn])[1].item() for turn in turns] == approx(weights, abs=1e-6)
+    assert gats.atod_turn_weights(torch.ones(2), torch.ones(2)).tolist() == [0.75, 0.75]
+
+
+def test_the_expected_distillation_gradient_is_that_of_reverse_kl():
+    logits, teacher = torch.tensor([0.0, 0.5, 1.0], requires_grad=True), torch.tensor([2.0, 1.0, 0.0]).log_softmax(0)
+    new = logits.log_softmax(0)
+    old = new.detach()
+    over_all_samples = (old.exp() * gats.opd_loss((new - old).exp(), teacher - old)).sum()
+    exact = (new.exp() * (new - teacher)).sum()
+    torch.testing.assert_close(*(torch.autograd.grad(x, logits, retain_graph=True) for x in (over_all_samples, exact)))
+
+
+@pytest.mark.parametrize("method", [gats, grpo])
+def test_advantages_give_each_episode_one_vote_and_stay_bounded(method):
+    def episode(success, turns=1, valid=True):
+        return Episode("", turns=[Turn([1], [1], [], valid=valid) for _ in range(turns)], success=success)
+
+    def advantages(group, penalty=0.0):
+        return list(method.group_advantages([group], penalty).values())
+
+    win, loss = episode(True, 2), episode(False, 8)
+    assert advantages([win, loss]) == approx([1] * 2 + [-1] * 8, abs=1e-5)
+    (batch,) = pack([win, loss], 100, tree=True)
+    assert batch.episode_mean(batch.per_token({t: float(t in win.turns) for t in batch.turns})).item() == approx(0.5)
+    assert advantages([episode(True)]) == [0]
+    assert advantages([episode(False) for _ in range(8)]) == [0] * 8
+    alike = [episode(True, valid=False) for _ in range(8)]
+    assert advantages(alike, 0.65) == [0] * 8
+    assert advantages([*alike[:7], episode(False)], 0.65) == approx([7**-0.5] * 7 + [-(7**0.5)], abs=1e-4)
+
+
+def test_a_whole_update_has_the_gradient_of_the_papers_equations(settings, monkeypatch):
+    played, play = [], Player.play
+    monkeypatch.setattr(Player, "play", lambda *arguments: played.extend(play(*arguments)) or played)
+    with recorded_gradients() as steps:
+        gats.train(gats.Config(**settings | {"updates": 1, "minibatch_turns": 100, "micro_batch_tokens": 200}))
+    student, teacher, losses = plain_model(settings["student"]), plain_model(settings["teacher"]), []
+    assert any(len({episode.success for episode in group}) == 2 for group in played)
+    for group in played:
+        rewards = torch.tensor([float(episode.success) for episode in group])
+        for episode, advantage in zip(
+            group, (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6), strict=True
+        ):
+            ours, theirs = (torch.cat([naive_logprobs(m, t, 0.6) for t in episode.turns]) for m in (student, teacher))
+            losses.append(-(ours * (advantage + (theirs - ours).detach())).mean())
+    torch.stack(losses).mean().backward()
+    assert relative_error(steps[0], torch.cat([weight.grad.flatten() for weight in student.parameters()])) < 1e-5
+
+
+def test_a_teacher_equal_to_the_student_leaves_grpo(settings, tmp_path):
+    shared = SMALL | {"student": settings["student"], "updates": 1}
+    with recorded_gradients() as ours:
+        gats.train(gats.Config(**settings | shared | {"teacher": settings["student"]}))
+    with recorded_gradients() as baseline:
+        grpo.train(grpo.Config(**shared, out=str(tmp_path / "grpo")))
+    assert len(ours) > 1 and torch.equal(torch.stack(ours), torch.stack(baseline))
+
+
+def test_without_any_reward_the_student_still_approaches_the_teacher(settings):
+    changes = {"env_args": {"winnable": False}, "updates": 25, "max_turns": 1, "max_new_tokens": 1, "group_size": 32}
+    gats.train(gats.Config(**settings | changes | {"minibatch_turns": 64, "temperature": 1.0, "save_every": 0}))
+    metrics = lines(Path(settings["out"], "metrics.jsonl"))
+    assert all(line["success"] == 0 and line["teacher_weight"] == 1 for line in metrics)
+
+    prompt = torch.tensor([Chat(make_tokenizer()).opening(Parity.instructions + "\n\nThis is train 0.")])
+    before, after, teacher = (
+        plain_model(name)(prompt).logits[0, -1, :VOCABULARY].log_softmax(0)
+        for name in (settings["student"], Path(settings["out"], "model"), settings["teacher"])
+    )
+    assert (after.exp() * (after - teacher)).sum() < 0.6 * (before.exp() * (before - teacher)).sum()
+    assert max(line["logprob_gap"] for line in metrics) < 1e-4
+
+
+def test_withdrawal_frees_the_teacher(settings, monkeypatch):
+    alive, play = [], Player.play
+
+    def count_teachers(*arguments):
+        gc.collect()
+        alive.append(sum(type(thing) is Policy for thing in gc.get_objects()))
+        return play(*arguments)
+
+    monkeypatch.setattr(Player, "play", count_teachers)
+    gats.train(gats.Config(**settings | {"teacher_score": 0.01}))
+    assert alive[1] == alive[0] - 1
+    assert [line["teacher_weight"] for line in lines(Path(settings["out"], "metrics.jsonl"))] == [1, 0]
+    assert json.loads(Path(settings["out"], "result.json").read_text())["withdrawn_at"] == 2
+
+
+def test_a_run_folder_brings_its_score(student, tmp_path):
+    grpo.train(grpo.Config(**SMALL | {"updates": 1}, student=student, out=str(tmp_path)))
+
+    def prepare(rates, **changes):
+        (tmp_path / "metrics.jsonl").write_text("".join(json.dumps({"success": rate}) + "\n" for rate in rates))
+        return gats.prepare_teacher(gats.Config(**SMALL | changes, student=student, teacher=str(tmp_path)))
+
+    assert prepare([0.125, 0.25, 0.375, 0.5, 0.625, 0.75]) == (str(tmp_path / "model"), 0.5)
+    assert prepare([0], teacher_score=0.25)[1] == 0.25
+    with pytest.raises(UsageError, match="is 0: it has nothing to teach"):
+        prepare([1, 0, 0, 0, 0, 0])
+    with pytest.raises(UsageError, match="Give the one for chores as --teacher_score"):
+        prepare([1], env="chores")
+    (tmp_path / "result.json").unlink()
+    with pytest.raises(UsageError, match="is unfinished"):
+        prepare([1])
+
+
+@pytest.mark.parametrize("skills", [False, True])
+def test_a_clone_learns_the_expert_and_can_teach(student, tmp_path, skills, monkeypatch):
+    trained_on = []
+    monkeypatch.setattr(
+        "common.policy.pack", lambda episodes, *a, **k: trained_on.extend(episodes) or pack(episodes, *a, **k)
+    )
+    sft.train(
+        sft.Config(
+            **SMALL | {"updates": 20, "lr": 1e-2, "max_turns": 1}, skills=skills, student=student, out=str(tmp_path)
+        )
+    )
+    tokenizer = Policy(student, gats.Config()).tokenizer
+    assert {"SECRET" in tokenizer.decode(episode.turns[0].prompt) for episode in trained_on if episode.task} == {skills}
+    assert gats.prepare_teacher(gats.Config(**SMALL, student=student, teacher=str(tmp_path)))[1] >= 0.9
+
+
+def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    settings |= {"teacher_score": None, "teacher_updates": 3, "updates": 1}
+    gats.train(gats.Config(**settings))
+    assert "An extra stage comes first: baselines.grpo" in capfd.readouterr().out
+    (stage,) = Path("runs/stages").iterdir()
+    rates = [line["success"] for line in lines(stage / "metrics.jsonl")]
+    assert len(rates) == 3
+    assert json.loads(Path(settings["out"], "result.json").read_text())["teacher_score"] == approx(sum(rates) / 3)
+    shutil.rmtree(settings["out"])
+    monkeypatch.setattr("subprocess.run", None)
+    gats.train(gats.Config(**settings | {"schedule": "fixed", "micro_batch_tokens": 99}))
+    assert f"Reusing {stage}" in capfd.readouterr().out

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from pytest import approx
+
+from common import logits
+from common.logits import Prediction, sampled_kl, token_kl, token_logprobs
+
+
+def given(rows):
+    """A prediction with exactly these logits."""
+    hidden = torch.as_tensor(rows, dtype=torch.float32).clone().requires_grad_()
+    return Prediction(hidden, torch.eye(hidden.shape[1]))
+
+
+def test_worked_kl_values():
+    teacher, student = given([[2, 1, 0], [0, 0, 3]]), given([[0, 0.5, 1], [1, 0, 1]])
+    forward = token_kl(teacher, student, "forward")
+    assert forward.tolist() == approx([0.635479, 0.540679], abs=1e-6)
+    assert token_kl(teacher, student, "reverse")[0].item() == approx(0.707571, abs=1e-6)
+    forward[0].backward()
+    assert student.hidden.grad[0].tolist() == approx([-0.478917, 0.062467, 0.416450], abs=1e-6)
+    assert teacher.hidden.grad is None
+    assert token_kl(teacher, teacher, "reverse").tolist() == [0, 0]
+
+
+def test_top_k_pools_the_tail_instead_of_going_negative():
+    teacher, student = (given(torch.tensor([p]).log()) for p in ([0.5, 0.3, 0.2], [0.6, 0.39, 0.01]))
+    assert token_kl(teacher, student, "forward", top_k=2).item() == approx(0.429, abs=5e-4)  # truncated: -0.170
+
+
+def test_a_vanishing_tail_gives_finite_gradients():
+    student = given([[90, 0, 0, 0]])
+    token_kl(given([[1, 0, 0, 0]]), student, "forward", top_k=1).backward()
+    assert student.hidden.grad.isfinite().all() and student.hidden.grad[0, 0] > 0
+
+
+def test_sampled_kl_is_unbiased():
+    p, other = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.1, 0.1, 0.8])
+    assert (p * sampled_kl(p.log(), other.log())).sum().item() == approx((p * (p / other).log()).sum().item())
+
+
+@pytest.mark.parametrize("top_k", [None, 1, 5, 40])
+@pytest.mark.parametrize("direction", ["forward", "reverse"])
+def test_chunks_give_the_values_and_gradients_of_full_logits(direction, top_k, monkeypatch):
+    monkeypatch.setattr(logits, "_CHUNK_LOGITS", 3 * 40)
+    torch.manual_seed(0)
+    teacher = Prediction(torch.randn(11, 4), torch.randn(40, 4), temperature=0.7)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(11, 6), (40, 6), (40,)]]
+    targets = torch.randint(40, (11,))
+    student = Prediction(*leaves, temperature=0.7)
+    ours = token_kl(teacher, student, direction, top_k) + token_logprobs(student, targets)
+
+    q = ((teacher.hidden @ teacher.weight.T).double() / 0.7).softmax(1)
+    p = ((leaves[0] @ leaves[1].T + leaves[2]).double() / 0.7).softmax(1)
+    naive = p[range(11), targets].log()
+    if top_k in (1, 5):
+        order = q.argsort(1, descending=True)
+        q, p = (x.gather(1, order) for x in (q, p))
+        q, p = (torch.cat([x[:, :top_k], x[:, top_k:].sum(1, keepdim=True)], 1) for x in (q, p))
+    naive = naive + (q * (q / p).log() if direction == "forward" else p * (p / q).log()).sum(1)
+    torch.testing.assert_close(ours, naive.float(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), leaves) for x in (ours, naive)), atol=1e-4, rtol=1e-4)
+
+
+def test_nothing_of_size_tokens_by_vocabulary_is_made_or_kept(monkeypatch):
+    monkeypatch.setattr(logits, "_CHUNK_LOGITS", 10 * 1000)
+    made, linear = [], torch.nn.functional.linear
+    monkeypatch.setattr(logits.F, "linear", lambda x, *rest: made.append(len(x)) or linear(x, *rest))
+    student = Prediction(torch.randn(300, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        token_logprobs(student, torch.zeros(300, dtype=torch.long))
+        token_kl(student, student, "reverse")
+    assert max(made) == 10
+    assert 0 < sum(kept) < 300 * 1000 / 20

@@ -1,0 +1,132 @@
+"""Packing, scoring and the update, against one ordinary forward pass for each turn."""
+
+import pytest
+import torch
+from pytest import approx
+from support import END, make_model, make_tokenizer, naive_logprobs, plain_model, random_episodes, relative_error
+
+from common import attention, models
+from common.episodes import Episode, Turn, turns_of
+from common.logits import token_kl
+from common.packing import pack, split_minibatches
+from common.policy import Policy, Student
+from common.settings import Settings
+from envs import UsageError
+
+
+def gradient(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize("packing", ["tree", "rows"])
+@pytest.mark.parametrize("seed", range(8))
+def test_any_packing_gives_the_naive_values_and_gradients(student, packing, seed):
+    episodes, plain = random_episodes(seed), plain_model(student)
+    size = [1, 25, 60, 1000][seed % 4]
+    ours = Student(Settings(student, packing=packing, micro_batch_tokens=size, temperature=0.6))
+    naive = {turn: naive_logprobs(plain, turn, 0.6) for turn in turns_of(episodes)}
+    scores = ours.score(episodes)
+    for turn in naive:
+        torch.testing.assert_close(scores[turn], naive[turn], atol=3e-5, rtol=0)
+
+    (minibatch,) = ours.minibatches(episodes)
+    for batch in minibatch:
+        logprobs = ours.logprobs(batch)
+        ours.backward(batch.episode_mean(logprobs) + batch.token_mean(logprobs**2))
+    by_episode = [torch.cat([naive[turn] for turn in episode.turns]) for episode in episodes if episode.turns]
+    (torch.stack([x.mean() for x in by_episode]).mean() + (torch.cat(by_episode) ** 2).mean()).backward()
+    assert relative_error(gradient(ours.model), gradient(plain)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tree_holds_each_distinct_prefix_once_and_batches_keep_their_limit(seed):
+    episodes = random_episodes(seed, 10)
+    sequences = [turn.prompt + turn.reply[:-1] for turn in turns_of(episodes)]
+    (batch,) = pack(episodes, 10_000, tree=True)
+    assert batch._inputs["input_ids"].numel() == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
+    limit = max(map(len, sequences)) + 5
+    for tree in (True, False):
+        assert all(batch._inputs["input_ids"].numel() <= limit for batch in pack(episodes, limit, tree))
+
+
+def test_the_papers_batch_takes_25_steps_of_whole_episodes():
+    episodes = [Episode("", turns=[Turn([1], [1], []) for _ in range(50)]) for _ in range(128)]
+    minibatches = split_minibatches(episodes, 256)
+    assert len(minibatches) == 25 and {len(minibatch) for minibatch in minibatches} == {5, 6}
+    assert [episode for minibatch in minibatches for episode in minibatch] == episodes
+    assert split_minibatches([Episode("")], 256) == []
+
+
+def test_stop_tokens_are_trained_and_the_head_sees_only_replies(student):
+    """The tokenizer's pad token is its stop token."""
+    prompt = [5, END] * 1000
+    episodes = [Episode("", turns=[Turn(prompt, reply, [])]) for reply in ([7, END], [7, 8, END])]
+    for tree in (True, False):
+        (batch,) = pack(episodes, 10_000, tree)
+        assert sorted(batch.targets.tolist()) == [7, 7, 8, END, END]
+        assert len(Policy(student, Settings()).predict(batch).hidden) == 5
+
+
+def test_heads_of_different_lengths_can_teach_each_other(student, teacher):
+    models.check_teacher(teacher, student)
+    (batch,) = pack(random_episodes(0), 1000, tree=True)
+    first, second = (Policy(name, Settings()).predict(batch) for name in (student, teacher))
+    for pair in ((first, second), (second, first)):
+        for top_k in (None, 8):
+            assert (token_kl(*pair, "forward", top_k) > 0).all()
+
+
+def test_a_teacher_with_other_ids_is_refused_and_another_stop_token_warns(student, tmp_path, capsys):
+    with pytest.raises(UsageError, match=r"tokenizer of the teacher .* differs"):
+        models.check_teacher(make_model(tmp_path / "a", tokenizer=make_tokenizer(swap=True)), student)
+    models.check_teacher(make_model(tmp_path / "b", tokenizer=make_tokenizer(eos="<|endoftext|>")), student)
+    assert "Warning: the teacher ends its replies with <|endoftext|>" in capsys.readouterr().out
+
+
+def test_auto_packing_falls_back_to_rows_when_the_tree_disagrees(student, monkeypatch):
+    assert Policy(student, Settings())._tree
+    monkeypatch.setattr(attention, "causal", lambda query, key, value, scale: query)
+    policy, episodes = Policy(student, Settings()), random_episodes(0)
+    for turn, logprobs in policy.score(episodes).items():
+        torch.testing.assert_close(logprobs, naive_logprobs(plain_model(student), turn), atol=3e-5, rtol=0)
+    with pytest.raises(UsageError, match="cannot be packed as a tree"):
+        Policy(student, Settings(packing="tree"))
+
+
+def test_tiny_steps_survive_bf16_arithmetic(student, tmp_path):
+    plain_model(student).bfloat16().save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    ours = Student(Settings(str(tmp_path), precision="bf16", lr=1e-6, weight_decay=0))
+    weight = ours.parameters["model.norm.weight"]
+    weight.data.fill_(0.02)
+    for _ in range(100):
+        ours.backward(weight.sum())
+        ours.step()
+    assert 0.02 - weight[0].item() == approx(1e-4, rel=0.02)
+
+
+def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(student):
+    gradients, calls = [], []
+    for on in (True, False):
+        ours = Student(Settings(student, gradient_checkpointing=on))
+        ours.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, on=on: calls.append(on))
+        (batch,) = pack(random_episodes(0), 1000, tree=True)
+        ours.backward(ours.logprobs(batch).sum())
+        gradients.append(gradient(ours.model))
+    assert calls == [True, True, False]
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_the_saved_model_is_the_trained_one_in_plain_transformers(teacher, tmp_path, rank):
+    ours, episodes = Student(Settings(teacher, lora_rank=rank, lr=1e-2)), random_episodes(0)
+    before = ours.score(episodes)
+    (batch,) = pack(episodes, 1000, tree=True)
+    ours.backward(-ours.logprobs(batch).sum())
+    ours.step()
+    assert all(("lora_" in name) == bool(rank) for name in ours.parameters)
+    ours.save(tmp_path)
+    after, plain = ours.score(episodes), plain_model(tmp_path)
+    assert sum(x.sum() for x in after.values()) > sum(x.sum() for x in before.values()) + 10
+    for turn in after:
+        torch.testing.assert_close(after[turn], naive_logprobs(plain, turn), atol=1e-4, rtol=0)

@@ -1,0 +1,123 @@
+"""The number of ranks and the micro-batch size change nothing but rounding."""
+
+import json
+import os
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import ranks_job
+import torch
+import yaml
+from pytest import approx
+from support import ROOT, flags, launch, lines, make_model, relative_error
+from torch.distributed.run import parse_args
+
+import gats
+from baselines import grpo, sft
+
+
+@pytest.fixture(scope="module")
+def two_ranks(student, teacher, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    launch([ROOT / "tests" / "ranks_job.py", student, teacher, folder], ranks=2)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(student, teacher, two_ranks, tmp_path_factory):
+    """One rank with whole minibatches; one rank with a row at a time; each of two ranks with a row at a time."""
+    alone = [ranks_job.scenarios(student, teacher, tmp_path_factory.mktemp("one"), size) for size in (10_000, 1)]
+    return alone + [torch.load(two_ranks / f"rank{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize(
+    "scenario", ["uneven", "five rows and one", "an idle rank", "rows", "tied head", "lora", "sharded teacher"]
+)
+def test_gradients_and_metrics_are_the_same(results, scenario):
+    (gradient, metrics), *others = (result[scenario] for result in results)
+    for other_gradient, other_metrics in others:
+        assert relative_error(other_gradient, gradient) < 1e-5
+        assert other_metrics == approx(metrics, rel=1e-5)
+
+
+@pytest.mark.parametrize(("scenario", "exact"), [("bf16", "uneven"), ("bf16 lora", "lora")])
+def test_mixed_precision_gives_fp32_gradients_near_the_exact_ones(results, scenario, exact):
+    for result in results:
+        assert result[scenario][0].dtype == torch.float32
+        assert 1e-4 < relative_error(result[scenario][0], results[0][exact][0]) < 0.1
+
+
+def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results):
+    (steps, metrics, evaluations), *others = (result["run"] for result in results)
+    assert len(steps) >= 4 and evaluations[0]["splits"]["test"]["episodes"] == 7
+    for other_steps, other_metrics, other_evaluations in others:
+        assert max(relative_error(*pair) for pair in zip(other_steps, steps, strict=True)) < 1e-5
+        assert other_evaluations == evaluations
+        for ours, theirs in zip(other_metrics, metrics, strict=True):
+            assert ours | {"seconds": 0} == approx(theirs | {"seconds": 0}, abs=1e-4)
+
+
+def test_two_ranks_continue_to_the_same_weights(two_ranks):
+    straight, continued = (
+        (two_ranks / name / "model/model.safetensors").read_bytes() for name in ("straight", "continued")
+    )
+    assert straight == continued
+
+
+@pytest.mark.parametrize("method", [gats, grpo, sft])
+def test_torchrun_passes_every_flag_on(method):
+    arguments = [word for field in fields(method.Config) for word in (f"--{field.name}", "1")]
+    assert parse_args(["--nproc_per_node", "8", "gats.py", *arguments]).training_script_args == arguments
+
+
+@pytest.mark.alfworld
+def test_the_headline_command(tmp_path):
+    """Eight ranks, the teacher's stage included, with small random models under Qwen's names.
+
+    A random model never wins at ALFWorld, so the command as typed must stop at the teacher's score of 0. With one
+    win written into the teacher's log, the same command reuses that teacher and trains the student.
+    """
+    pytest.importorskip("alfworld", reason="needs the alfworld extra")
+    if "ALFWORLD_DATA" not in os.environ:
+        pytest.skip("needs games under ALFWORLD_DATA")
+    for seed, size in enumerate(["7B", "1.5B"]):
+        repository = tmp_path / "hub" / f"models--Qwen--Qwen2.5-{size}-Instruct"
+        make_model(repository / "snapshots" / ("0" * 40), seed=seed, vocab_size=288 - 16 * seed, num_hidden_layers=1)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text("0" * 40)
+    sizes = {
+        "updates": 1,
+        "teacher_updates": 1,
+        "tasks_per_update": 1,
+        "max_turns": 1,
+        "max_new_tokens": 4,
+        "eval_tasks": 1,
+    }
+    command = [ROOT / "gats.py", "--student", "Qwen2.5-7B", *flags(**sizes)]
+    where = {"ranks": 8, "cwd": tmp_path, "env": {"HF_HUB_CACHE": str(tmp_path / "hub")}}
+
+    output = launch(command, **where, status=1)
+    assert "An extra stage comes first: baselines.grpo trains Qwen/Qwen2.5-1.5B-Instruct" in output
+    assert "is 0: it has nothing to teach" in output
+    (stage,) = (tmp_path / "runs/stages").iterdir()
+    (line,) = lines(stage / "metrics.jsonl")
+    (stage / "metrics.jsonl").write_text(json.dumps(line | {"success": 0.125}) + "\n")
+
+    output = launch(command, **where)
+    assert "Qwen2.5-7B is Qwen/Qwen2.5-7B-Instruct." in output and "Reusing" in output
+    (run,) = (tmp_path / "runs").glob("gats-alfworld-*")
+    paper = {"env": "alfworld", "env_args": {}, "group_size": 8, "history": 2, "temperature": 1.0, "lr": 1e-6}
+    paper |= {"weight_decay": 0.01, "minibatch_turns": 256, "clip": 0.2, "eval_temperature": 0.4, "eval_samples": 3}
+    assert yaml.safe_load((stage / "config.yaml").read_text()).items() >= paper.items()
+    paper |= {"student": "Qwen/Qwen2.5-7B-Instruct", "schedule": "gap", "window": 5}
+    assert yaml.safe_load((run / "config.yaml").read_text()).items() >= paper.items()
+    (line,) = lines(run / "metrics.jsonl")
+    assert (
+        (line["env_steps"], line["teacher_weight"]) == (8, 1)
+        and line["gradient_norm"] > 0
+        and line["logprob_gap"] < 1e-4
+    )
+    assert json.loads(Path(run, "result.json").read_text())["final"] == {"seen": 0, "unseen": 0}
+    cfg = gats.Config()
+    assert (cfg.updates, cfg.tasks_per_update, cfg.max_new_tokens, cfg.eval_tasks) == (150, 16, 512, 128)

@@ -1,0 +1,29 @@
+"""What test_vllm.py runs in processes of their own, since a process can hold only one engine: gats.py, watched."""
+
+import json
+from pathlib import Path
+
+import gats
+from common import ranks
+from common.episodes import turns_of
+from common.rollouts import Player
+from common.settings import main
+
+play = Player.play
+
+
+def watched(player, tasks, group_size, key, *rest):
+    groups = play(player, tasks, group_size, key, *rest)
+    if key == 1:
+        again, other = (play(player, tasks, group_size, k) for k in (key, "another key"))
+        record = [
+            [[turn.reply for turn in turns_of([e])] for group in g for e in group] for g in (groups, again, other)
+        ]
+        if ranks.RANK == 0:
+            Path(player.cfg.out, "samples.json").write_text(json.dumps(record))
+    return groups
+
+
+if __name__ == "__main__":
+    Player.play = watched
+    main(gats.train, gats.Config, gats.LAPTOP)
