@@ -62,7 +62,7 @@ class Policy:
         """The log-probabilities of every turn's reply, without gradients, on the CPU of every rank."""
         turns = turns_of(episodes)
         index = {turn: i for i, turn in enumerate(turns)}
-        own = {}
+        own: dict[int, list[float]] = {}
         for batch in pack(episodes, self._cfg.micro_batch_tokens, self._tree):
             pieces = self.logprobs(batch).cpu().split([len(turn.reply) for turn in batch.turns])
             own |= {index[turn]: piece.tolist() for turn, piece in zip(batch.turns, pieces, strict=True)}

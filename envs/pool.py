@@ -31,8 +31,10 @@ class Pool:
         return future
 
     def close(self) -> None:
-        for owned in (*self._workers.values(), *self._instances.values(), self.env):
-            owned.close()
+        for worker in self._workers.values():
+            worker.close()
+        for env in (*self._instances.values(), self.env):
+            env.close()
 
 
 class _Worker:
