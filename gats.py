@@ -2,7 +2,8 @@
 
 GRPO learns nothing while every rollout fails. GATS adds on-policy distillation from a frozen teacher, which may be
 smaller than the student, fades it out as the student's success nears the teacher's, and then drops the teacher for
-good, so that the student can pass it. For each sampled token, with rho = pi / pi_old:
+good, so that the student can pass it. R is 1 for a completed task and 0 otherwise, pi_old is the student before the
+update's first step, and for each sampled token rho = pi / pi_old:
 
     A      = (R - group mean) / (group std + 1e-6)
     g      = log pi_teacher - log pi_old
@@ -10,11 +11,16 @@ good, so that the student can pass it. For each sampled token, with rho = pi / p
     L      = -avg(min(rho * A, clip(rho, 0.8, 1.2) * A)) - lambda * avg(rho * g)
                                                                 avg: over an episode's tokens, then over episodes
 
+--schedule gives the paper's baselines: a fixed or timed lambda, SOD (arXiv:2605.07725) and ATOD (arXiv:2606.27814).
+
 Where the paper is silent or we depart from it:
 - All of g is a constant. Differentiating its student term would add only noise of mean zero.
-- The std is the population's. There is no reference KL or entropy bonus, and by default no invalid-action penalty.
-- The teacher trains for --teacher_updates, and may be a clone of the environment's expert instead.
-- A minibatch holds whole episodes. The two earlier turns in a prompt keep their reasoning.
+- The std is the population's. Gradients are clipped to norm 1. There is no reference KL or entropy bonus, and by
+  default no penalty for invalid actions. All log-probabilities, the teacher's too, are at --temperature.
+- A base teacher trains for --teacher_updates with the student's other settings. It may instead clone the
+  environment's expert, as it does on a laptop; M_T is then measured on training tasks afterwards.
+- The prompt is our own chat, whose two earlier turns keep their reasoning. In place of the limit of 2048 prompt
+  tokens, an episode that outgrows --max_context ends as a loss. A minibatch holds whole episodes.
 - SOD and ATOD use the settings of their own papers.
 
     python gats.py
@@ -49,6 +55,7 @@ class Config(Settings):
     teacher: str = "Qwen2.5-1.5B"  # a run folder, a trained model with --teacher_score, or a base model to train first
     teacher_score: float | None = None  # M_T: the teacher's success on training rollouts, above 0 and at most 1
     teacher_updates: int = 150  # how long a base model is trained
+    teacher_lr: float | None = None  # and at which learning rate (default: --lr)
     teacher_training: Literal["grpo", "sft"] = "grpo"  # how: as in the paper, or by cloning the environment's expert
     schedule: Literal["gap", "fixed", "linear", "cosine", "step", "sod", "atod"] = "gap"  # GATS, or a baseline
     window: int = 5  # K: the training batches over which M_S and M_T are averaged
@@ -58,6 +65,7 @@ class Config(Settings):
         super().__post_init__()
         self.at_least(0, "clip", "invalid_penalty")
         self.at_least(1, "teacher_updates", "window", "schedule_updates")
+        require(self.teacher_lr is None or self.teacher_lr > 0, "--teacher_lr must be above 0.")
 
 
 LAPTOP = {
@@ -76,6 +84,7 @@ LAPTOP = {
     "teacher": "tiny",
     "teacher_training": "sft",
     "teacher_updates": 40,
+    "teacher_lr": 2e-4,
 }
 
 
@@ -83,7 +92,8 @@ LAPTOP = {
 class Progress:
     """The schedule's memory, saved with each checkpoint."""
 
-    teacher_score: float  # M_T
+    teacher: str | None = None  # where its weights are
+    teacher_score: float = 0.0  # M_T
     recent_success: list[float] = field(default_factory=list)  # of the last K training batches
     withdrawn_at: int | None = None  # the first update without the teacher
 
@@ -92,7 +102,7 @@ class Progress:
 
 
 def teacher_weight(cfg: Config, progress: Progress, update: int) -> float:
-    """Lambda, from earlier updates only. Once it reaches 0 it stays there, even if the student falls back."""
+    """Lambda, from earlier updates only. Marks `progress` when it reaches 0, where it then stays for good."""
     if progress.withdrawn_at is not None:
         return 0.0
     student_score = mean(progress.recent_success or [0.0])  # M_S
@@ -168,22 +178,38 @@ def teacher_gains(
     return gains
 
 
+def teacher_kl(teacher_logprobs: dict[Turn, Tensor], old_logprobs: dict[Turn, Tensor]) -> float | None:
+    """The mean of -g, which estimates KL(student || teacher) for one token."""
+    losses = [old_logprobs[turn] - teacher_logprobs[turn] for turn in old_logprobs]
+    return torch.cat(losses).mean().item() if losses else None
+
+
+def stored_score(trained: Path, cfg: Config) -> float:
+    """M_T from a run folder. It compares with the student's success only if both play the same game."""
+    theirs = folder.read_config(trained)
+    require(
+        theirs["env"] == cfg.env,
+        f"The score in {trained} is for {theirs['env']}. Give the one for {cfg.env} as --teacher_score.",
+    )
+    for name in ("env_args", "max_turns", "history", "temperature"):
+        if theirs[name] != getattr(cfg, name):
+            ranks.say(f"Warning: the teacher was scored with --{name} {theirs[name]}, not {getattr(cfg, name)}.")
+    if (measured := folder.read_result(trained).get("train_success")) is not None:
+        return measured  # a clone makes no training rollouts
+    return mean(line["success"] for line in folder.read_lines(trained / "metrics.jsonl")[-cfg.window :])
+
+
 def prepare_teacher(cfg: Config) -> tuple[str, float]:
     """The teacher's weights and its score M_T. A base model is first trained, in processes of its own."""
-    model, score, trained = models.resolve(cfg.teacher), cfg.teacher_score, Path(cfg.teacher).expanduser()
+    model, trained = models.resolve(cfg.teacher), Path(cfg.teacher).expanduser()
     models.check_teacher(model, cfg.student)
-    if score is None and not (trained / "config.yaml").is_file():
-        own = {"clip": cfg.clip, "invalid_penalty": cfg.invalid_penalty} if cfg.teacher_training == "grpo" else {}
-        trained = train_stage(
-            f"baselines.{cfg.teacher_training}", cfg, student=model, updates=cfg.teacher_updates, **own
-        )
+    if cfg.teacher_score is None and not (trained / "config.yaml").is_file():
+        changes = {"student": model, "updates": cfg.teacher_updates, "lr": cfg.teacher_lr or cfg.lr}
+        if cfg.teacher_training == "grpo":
+            changes |= {"clip": cfg.clip, "invalid_penalty": cfg.invalid_penalty}
+        trained = train_stage(f"baselines.{cfg.teacher_training}", cfg, **changes)
         model = models.resolve(str(trained))
-    if score is None:
-        env = folder.read_config(trained)["env"]
-        require(env == cfg.env, f"The score in {trained} is for {env}. Give the one for {cfg.env} as --teacher_score.")
-        score = folder.read_result(trained).get("train_success")  # a clone makes no training rollouts, so it measures
-        if score is None:
-            score = mean(line["success"] for line in folder.read_lines(trained / "metrics.jsonl")[-cfg.window :])
+    score = stored_score(trained, cfg) if cfg.teacher_score is None else cfg.teacher_score
     require(
         score != 0,
         f"The score of the teacher {trained} is 0: it has nothing to teach, and the weight 1 - M_S / M_T is undefined. "
@@ -196,11 +222,13 @@ def prepare_teacher(cfg: Config) -> tuple[str, float]:
 
 def train(cfg: Config) -> None:
     with Run(cfg, __file__) as run:
-        teacher_model, teacher_score = prepare_teacher(cfg) if cfg.updates else (None, 1.0)
+        progress = run.remember(Progress())
+        if cfg.updates and not progress.teacher:
+            progress.teacher, progress.teacher_score = prepare_teacher(cfg)
         student, player = run.load()
-        teacher = Policy(teacher_model, cfg) if teacher_model else None
-        progress = Progress(teacher_score)
-        for update in run.updates(progress):  # resumes, evaluates, saves, draws the progress bar
+        teacher = Policy(progress.teacher, cfg) if progress.teacher and not progress.withdrawn_at else None
+
+        for update in run.updates():  # resumes, evaluates, saves, draws the progress bar
             weight = teacher_weight(cfg, progress, update)
             if teacher and weight == 0:
                 teacher.unload()
@@ -223,10 +251,9 @@ def train(cfg: Config) -> None:
                 student.step()
 
             progress.record(success_rate(episodes), cfg.window)  # only now: the weight lags by one update
-            divergence = [(old_logprobs[turn] - teacher_logprobs[turn]).mean().item() for turn in old_logprobs]
-            teacher_kl = mean(divergence) if teacher and divergence else None
-            run.log(episodes, old_logprobs, teacher_weight=weight, teacher_kl=teacher_kl)
-        run.finish(teacher_score=progress.teacher_score if cfg.updates else None, withdrawn_at=progress.withdrawn_at)
+            kl = teacher_kl(teacher_logprobs, old_logprobs) if teacher else None
+            run.log(episodes, old_logprobs, teacher_weight=weight, teacher_kl=kl)
+        run.finish(teacher=progress.teacher, teacher_score=progress.teacher_score, withdrawn_at=progress.withdrawn_at)
 
 
 if __name__ == "__main__":

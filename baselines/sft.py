@@ -11,6 +11,7 @@ head every prompt that is trained on, so the clone learns to read them. All succ
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from common import ranks
 from common.episodes import Episode, flatten, success_rate
@@ -25,6 +26,7 @@ class Config(Settings):
 
     updates: int = 150  # the learning rate falls linearly over them
     tasks_per_update: int = 64  # one expert episode each; those that it loses are left out
+    history: int | Literal["all"] = 2  # earlier turns that a prompt keeps; a teacher needs its student's
     lr: float = 1e-5  # at the first update
     skills: bool = False  # put the environment's skills in the prompts that are trained on
     score_tasks: int = 128  # training tasks on which `train_success` is measured
@@ -39,6 +41,7 @@ LAPTOP = {
     "updates": 12,
     "tasks_per_update": 4,
     "max_new_tokens": 12,
+    "history": "all",
     "lr": 2e-4,
     "minibatch_turns": 16,
     "micro_batch_tokens": 1024,
@@ -63,6 +66,8 @@ def train(cfg: Config) -> None:
             )
             episodes = [demonstrations[task] for task in tasks]
             wins = [demonstrations[task] for task in dict.fromkeys(tasks) if demonstrations[task].success]
+            if not wins:
+                ranks.say(f"Warning: the expert won nothing in update {update}. Is --max_turns too low?")
 
             student.optimizer.param_groups[0]["lr"] = cfg.lr * (1 - (update - 1) / cfg.updates)
             for minibatch in student.minibatches(wins):

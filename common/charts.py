@@ -9,13 +9,14 @@ from common import folder
 from common.settings import Settings
 
 
-def draw_curve(path: Path, own_metrics: list[str]) -> None:
+def draw_curve(path: Path) -> None:
     """Success, then the share of valid actions, the loss, and a panel for each of the method's own metrics."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     metrics, evaluations = (folder.read_lines(path / name) for name in ("metrics.jsonl", "evaluations.jsonl"))
-    names = ["success", "valid_actions", "loss", *own_metrics]
+    logged = list(metrics[-1]) if metrics else ["seconds"]
+    names = ["success", "valid_actions", "loss", *logged[logged.index("seconds") + 1 :]]  # the method's own come last
     figure = Figure(figsize=(7, 1.9 * len(names)), layout="constrained")
     for axes, name in zip(figure.subplots(len(names), sharex=True), names, strict=True):
         series = {"training": [(line["update"], line.get(name)) for line in metrics]}

@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,10 @@ def check(folder: Path, cfg: Settings, extendable: bool) -> None:
         return
     stored, wanted = read_config(folder), asdict(cfg)
     require(not stored.keys() - wanted.keys(), f"{folder} holds a run of another script. Give another --out.")
+    require(
+        (folder / "checkpoint" / "state.json").exists() or not (folder / "model").exists(),
+        f"{folder} has lost its checkpoint and cannot be continued. Give another --out; it can still be a --student.",
+    )
     stored = asdict(type(cfg)()) | stored  # a setting that is newer than the run had its default
     free = FREE_SETTINGS | ({"updates"} if extendable and cfg.updates > stored["updates"] else set())
     changes = [
@@ -49,21 +55,23 @@ def check(folder: Path, cfg: Settings, extendable: bool) -> None:
     require(not changes, "\n".join([f"Cannot continue {folder}:", *changes, "Restore these, or give another --out."]))
 
 
-def lock(folder: Path) -> int | None:
-    """Make the folder and hold it until the returned descriptor is closed, or this process ends."""
-    descriptor, problem = None, None
-    if ranks.RANK == 0:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_WRONLY)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            problem = f"Another run is using {folder}. End it, or give another --out."
-        except OSError as error:
-            problem = f"Cannot write to {folder}: {error.strerror}. Give another --out."
-    if problem := ranks.gather(problem)[0]:
-        raise UsageError(problem)
-    return descriptor
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Make the folder and keep other runs out. A killed process lets go by itself."""
+    with ExitStack() as held:
+        problem = None
+        if ranks.RANK == 0:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(held.enter_context((folder / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held.callback(_remove_if_unused, folder)
+            except BlockingIOError:
+                problem = f"Another run is using {folder}. End it, or give another --out."
+            except OSError as error:
+                problem = f"Cannot write to {folder}: {error.strerror}. Give another --out."
+        if problem := ranks.gather(problem)[0]:
+            raise UsageError(problem)
+        yield
 
 
 def begin(folder: Path, cfg: Settings, script: Path, done: int) -> None:
@@ -86,7 +94,12 @@ def begin(folder: Path, cfg: Settings, script: Path, done: int) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    return yaml.safe_load((folder / "config.yaml").read_bytes())
+    try:
+        config = yaml.safe_load((folder / "config.yaml").read_bytes())
+    except yaml.YAMLError:
+        config = None
+    require(isinstance(config, dict) and "student" in config, f"{folder / 'config.yaml'} is not a run's settings.")
+    return config
 
 
 def read_result(folder: Path) -> dict[str, Any]:
@@ -95,8 +108,9 @@ def read_result(folder: Path) -> dict[str, Any]:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines log. A kill can leave half a last line, which is no record."""
-    lines = path.read_text(encoding="utf-8-sig").split("\n") if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip() and (line is not lines[-1] or _is_json(line))]
+    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+    whole = lines if not lines or _is_json(lines[-1]) else lines[:-1]
+    return [json.loads(line) for line in whole if line.strip()]
 
 
 def append(path: Path, record: dict[str, Any]) -> None:
@@ -111,6 +125,13 @@ def write(path: Path, text: str) -> None:
         draft = path.with_name(".new")
         draft.write_text(text, encoding="utf-8")
         draft.replace(path)
+
+
+def _remove_if_unused(folder: Path) -> None:
+    if os.listdir(folder) == [".lock"]:
+        (folder / ".lock").unlink()
+        with suppress(OSError):  # it may be the working directory, or a link
+            folder.rmdir()
 
 
 def _is_json(line: str) -> bool:

@@ -55,17 +55,17 @@ def split_minibatches(episodes: list[Episode], minibatch_turns: int) -> list[lis
     return [episodes[part] for part in _even_parts(sizes, count) if episodes[part]]
 
 
-def pack(episodes: list[Episode], max_tokens: int, tree: bool) -> list[Batch]:
+def pack(episodes: list[Episode], max_tokens: int, tree: bool, votes: float | None = None) -> list[Batch]:
     """This rank's micro-batches of `episodes`, which every rank must hold in full.
 
     Each rank works out the same plan, and those with less to do get empty batches, because every forward pass is a
-    collective under FSDP.
+    collective under FSDP. `episode_mean` divides by `votes`, by default the number of episodes.
     """
     weights: dict[Turn, float] = {}
     played = [episode for episode in episodes if episode.turns]
     for episode in played:
         tokens = sum(len(turn.reply) for turn in episode.turns)
-        weights |= dict.fromkeys(episode.turns, 1 / (tokens * len(played)))
+        weights |= dict.fromkeys(episode.turns, 1 / (tokens * (votes or len(played))))
     total_tokens = max(sum(len(turn.reply) for turn in weights), 1)
 
     rows = _merge(turns_of(episodes))

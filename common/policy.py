@@ -121,8 +121,11 @@ class Student(Policy):
 
     def minibatches(self, episodes: list[Episode]) -> Iterator[list[Batch]]:
         """For each optimiser step, this rank's micro-batches."""
-        for minibatch in split_minibatches(episodes, self._cfg.minibatch_turns):
-            yield pack(minibatch, self._cfg.micro_batch_tokens, self._tree)
+        minibatches = split_minibatches(episodes, self._cfg.minibatch_turns)
+        for minibatch in minibatches:
+            # All divide by their mean size. Otherwise long episodes, of which fewer fit, would each count for more.
+            votes = sum(map(len, minibatches)) / len(minibatches)
+            yield pack(minibatch, self._cfg.micro_batch_tokens, self._tree, votes)
 
     def backward(self, loss: Tensor, **metrics: Tensor) -> None:
         """`loss` and any metrics are this batch's part of a minibatch mean: see `Batch.episode_mean`."""

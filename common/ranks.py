@@ -1,8 +1,9 @@
 """The processes of a run. Under plain Python there is one, and every function here still works."""
 
 import os
+import sys
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,15 @@ def start() -> None:
 def stop() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def abort(status: int) -> NoReturn:
+    """Exit now. An orderly shutdown would wait for the other ranks, which may be waiting for this one."""
+    if SIZE == 1:
+        sys.exit(status)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def gather(value: _T) -> list[_T]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,12 @@ from common.chat import Chat
 from common.episodes import Episode, Turn, flatten, success_rate, summarize, wilson_interval
 from common.policy import Student
 from common.rollouts import Player
-from common.sampling import TransformersSampler
+from common.sampling import Sampler, TransformersSampler
 from common.settings import Settings, require
 from common.vllm_sampler import VllmSampler
 from envs.pool import Pool
+
+_State = TypeVar("_State")
 
 
 class Run:
@@ -34,14 +36,14 @@ class Run:
 
     def __init__(self, cfg: Settings, script: str, extendable: bool = True) -> None:
         self.cfg, self._script, self._extendable = cfg, Path(script), extendable
-        self._own_metrics: list[str] = []
+        self._states: list[Any] = []
+        self._sampler: Sampler | None = None
         self._warned_of_overflow = False
 
     def __enter__(self) -> Self:
         cfg = self.cfg
         with ExitStack() as cleanup:
             ranks.start()
-            cleanup.callback(ranks.stop)
             _settle(cfg)
             workers = cfg.env_workers or min(max((os.cpu_count() or 1) // ranks.LOCAL_SIZE, 1), 8)
             self._pool = Pool(cfg.env, cfg.env_args, workers)
@@ -55,30 +57,38 @@ class Run:
             )
             self.folder = folder.choose(cfg, self._script)
             folder.check(self.folder, cfg, self._extendable)
+            cleanup.enter_context(folder.lock(self.folder))
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._cleanup.close()
+        if error is None:  # these wait for the other ranks, and after an error those may never come
+            if self._sampler:
+                self._sampler.close()
+            ranks.stop()
+
+    def remember(self, state: _State) -> _State:
+        """Save this object's attributes, as JSON, with every checkpoint. If the run is continued, restore them now."""
+        checkpoint.restore(self.folder / "checkpoint", state)
+        self._states.append(state)
+        return state
 
     def load(self) -> tuple[Student, Player]:
-        """Take the folder and the device."""
+        """Take the device."""
         cfg, chat = self.cfg, Chat(self._tokenizer)
-        if (descriptor := folder.lock(self.folder)) is not None:
-            self._cleanup.callback(os.close, descriptor)
         if ranks.DEVICE.type == "cuda":
             torch.cuda.set_device(ranks.DEVICE)
         kind = VllmSampler if cfg.engine == "vllm" else TransformersSampler
-        sampler = kind(cfg, models.vocabulary_size(cfg.student, self._tokenizer), chat.stop_ids)
-        self._cleanup.callback(sampler.close)
+        self._sampler = kind(cfg, models.vocabulary_size(cfg.student, self._tokenizer), chat.stop_ids)
         self._student = Student(cfg)
-        self._player = Player(cfg, chat, self._pool, sampler, self._student.weights)
+        self._player = Player(cfg, chat, self._pool, self._sampler, self._student.weights)
         return self._student, self._player
 
-    def updates(self, *states: Any) -> Iterator[int]:
-        """The updates still to do, counted from 1. The attributes of `states` are saved as JSON and restored."""
+    def updates(self) -> Iterator[int]:
+        """The updates still to do, counted from 1. Between them it evaluates and saves."""
         cfg = self.cfg
-        done = checkpoint.load(self.folder / "checkpoint", self._student, states)
+        done = checkpoint.load(self.folder / "checkpoint", self._student)
         folder.begin(self.folder, cfg, self._script, done)
         ranks.say(f"Continuing {self.folder} after update {done}." if done else f"Starting {self.folder}.")
         self._evaluations = {
@@ -97,7 +107,7 @@ class Run:
                 yield self._update
                 self._bar.update()
                 if self._is_due(self._update, cfg.save_every):
-                    checkpoint.save(self.folder / "checkpoint", self._update, self._student, states)
+                    checkpoint.save(self.folder / "checkpoint", self._update, self._student, self._states)
                     self._draw()
                 self._evaluate(self._update)
 
@@ -117,8 +127,7 @@ class Run:
             ours = torch.cat(list(old_logprobs.values()))
             samplers = torch.tensor([logprob for turn in old_logprobs for logprob in turn.logprobs])
             line |= {"logprob_gap": (ours - samplers).abs().mean().item(), "entropy": -ours.mean().item()}
-        line |= {**self._student._take_metrics(), **own, "seconds": round(time.monotonic() - self._started, 3)}
-        self._own_metrics = list(own)
+        line |= {**self._student._take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
         folder.append(self.folder / "metrics.jsonl", line)
         for episode in episodes[:2]:
             turns = [
@@ -191,15 +200,16 @@ class Run:
 
     def _draw(self) -> None:
         if ranks.RANK == 0:
-            charts.draw_curve(self.folder, self._own_metrics)
+            charts.draw_curve(self.folder)
 
 
 def _settle(cfg: Settings) -> None:
     """Replace each name and `auto` by what it means here, and check that the extras are installed."""
     cfg.student = models.resolve(cfg.student)
-    cfg.env = (
-        str(Path(cfg.env).resolve()) if Path(cfg.env).is_file() else cfg.env.lower() if cfg.env.isalnum() else cfg.env
-    )
+    if Path(cfg.env).is_file():
+        cfg.env = str(Path(cfg.env).resolve())
+    elif cfg.env.isidentifier():
+        cfg.env = cfg.env.lower()
     cfg.precision = "bf16" if models.compute_dtype(cfg) == torch.bfloat16 else "fp32"
     if cfg.engine == "auto":
         cfg.engine = "vllm" if ranks.DEVICE.type == "cuda" and importlib.util.find_spec("vllm") else "transformers"

@@ -5,12 +5,14 @@ import inspect
 import math
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
+from common import ranks
 from envs import UsageError
 
 
@@ -97,7 +99,12 @@ def main(train: Callable[[_S], None], kind: type[_S], laptop: dict[str, Any]) ->
         train(parse(kind, laptop))
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        ranks.abort(2)
+    except Exception:
+        if ranks.SIZE == 1:
+            raise
+        traceback.print_exc()
+        ranks.abort(1)
 
 
 def _read(kind: type[Settings], defaults: dict[str, Any], arguments: list[str] | None) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from common import folder, ranks
-from common.settings import Settings
+from common import folder, models, ranks
+from common.settings import Settings, require
 
 
 def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
@@ -27,13 +27,15 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     if ranks.gather((out / "result.json").is_file())[0]:
         ranks.say(f"Reusing {out}, which was trained with the same settings.")
         return out
+    models.load_model(cfg.student)  # only maps the file: a broken student should not come to light after the stage
     ranks.say(
         f"An extra stage comes first: {module} trains {settings['student']} for {settings['updates']} updates. "
         f"The result is kept in {out} and reused."
     )
     flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in (settings | {"out": str(out)}).items()]
-    if status := subprocess.run([sys.executable, "-m", module, *flags], env=_environment()).returncode:
-        raise SystemExit(status)  # the stage has printed the cause
+    status = subprocess.run([sys.executable, "-m", module, *flags], env=_environment()).returncode
+    finished = status == 0 or (out / "result.json").is_file()
+    require(finished, f"The stage in {out} ended with status {status}. The same command continues it.")
     ranks.barrier()
     return out
 

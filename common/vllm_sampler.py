@@ -91,6 +91,8 @@ class VllmSampler:
         self._llm.sleep(level=2)  # drops the weights too
 
     def close(self) -> None:
+        torch.cuda.empty_cache()
+        self._llm.wake_up()  # shutting down frees the engine's memory, which it must hold for that
         self._llm.llm_engine.engine_core.shutdown()  # this also destroys the trainer's process group
 
     def _trim(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

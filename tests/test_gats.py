@@ -29,7 +29,7 @@ from envs import UsageError
 
 
 def test_the_gap_schedule_withdraws_at_equality_and_for_good():
-    progress, weights = gats.Progress(0.5), []
+    progress, weights = gats.Progress(teacher_score=0.5), []
     for update, success in enumerate([0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0, 0, 0, 0.125], 1):
         weights.append(gats.teacher_weight(gats.Config(), progress, update))
         progress.record(success, 5)
@@ -49,7 +49,7 @@ def test_the_gap_schedule_withdraws_at_equality_and_for_good():
     }.items(),
 )
 def test_the_other_schedules_ignore_success(schedule, expected):
-    cfg, progress = gats.Config(schedule=schedule, schedule_updates=4), gats.Progress(0.5, [1.0])
+    cfg, progress = gats.Config(schedule=schedule, schedule_updates=4), gats.Progress("", 0.5, [1.0])
     assert [gats.teacher_weight(cfg, progress, update) for update in range(1, 6)] == approx(expected, abs=1e-6)
 
 
@@ -229,3 +229,6 @@ def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypat
     monkeypatch.setattr("subprocess.run", None)
     gats.train(gats.Config(**settings | {"schedule": "fixed", "micro_batch_tokens": 99}))
     assert f"Reusing {stage}" in capfd.readouterr().out
+    monkeypatch.chdir(stage)  # where there is no runs/stages: a continued run keeps the teacher that it began with
+    gats.train(gats.Config(**settings | {"schedule": "fixed", "updates": 2}))
+    assert len(lines(Path(settings["out"], "metrics.jsonl"))) == 2

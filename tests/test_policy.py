@@ -130,3 +130,12 @@ def test_the_saved_model_is_the_trained_one_in_plain_transformers(teacher, tmp_p
     assert sum(x.sum() for x in after.values()) > sum(x.sum() for x in before.values()) + 10
     for turn in after:
         torch.testing.assert_close(after[turn], naive_logprobs(plain, turn), atol=1e-4, rtol=0)
+
+
+def test_long_and_short_episodes_have_equal_votes_across_minibatches(student):
+    episodes = [Episode("", turns=[Turn([1], [1], []) for _ in range(turns)]) for turns in (2, 2, 2, 2, 8)]
+    batches = [batch for (batch,) in Student(Settings(student, minibatch_turns=8)).minibatches(episodes)]
+    assert len(batches) == 2
+    for episode in episodes:
+        vote = sum(b.episode_mean(b.per_token({t: float(t in episode.turns) for t in b.turns})) for b in batches)
+        assert vote.item() == approx(2 / 5)

@@ -65,6 +65,13 @@ def test_two_ranks_continue_to_the_same_weights(two_ranks):
     assert straight == continued
 
 
+def test_an_error_on_one_rank_ends_the_run_with_its_traceback(settings, tmp_path):
+    bug = "gats.opd_loss = gats.opd_loss if ranks.RANK == 0 else lambda *_: 1 / 0"
+    script = f"import gats\nfrom common import ranks\n{bug}\ngats.main(gats.train, gats.Config, {{}})"
+    (tmp_path / "fork.py").write_text(script)
+    assert "ZeroDivisionError" in launch([tmp_path / "fork.py", *flags(**settings)], ranks=2, status=1)
+
+
 @pytest.mark.parametrize("method", [gats, grpo, sft])
 def test_torchrun_passes_every_flag_on(method):
     arguments = [word for field in fields(method.Config) for word in (f"--{field.name}", "1")]

@@ -120,6 +120,12 @@ def test_a_hint_reaches_its_own_task_whole_and_only_when_asked_for():
     assert all("SECRET" not in make_tokenizer().decode(t.prompt) for t in turns_of(flatten(player.play(tasks, 1, 0))))
 
 
+def test_a_hint_that_does_not_fit_is_reported_and_never_cut():
+    player = scripted([1, END], max_context=200, max_turns=1)
+    ((plain,),), ((hinted,),) = (player.play(["train 0"], 1, 0, hint=hint) for hint in (None, lambda _: "x" * 200))
+    assert (len(plain.turns), hinted.turns, hinted.ending) == (1, [], "context_limit")
+
+
 ARCHITECTURES = {  # whether it takes a tree, and what makes it unusual
     "qwen2": (True, {}),
     "qwen3": (True, {"tie_word_embeddings": True}),

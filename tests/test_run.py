@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -144,10 +145,20 @@ def test_an_edited_script_is_kept_beside_the_new_one(settings, tmp_path, monkeyp
 
 
 def test_a_folder_in_use_is_refused(settings):
-    held = folder.lock(Path(settings["out"]))
-    with pytest.raises(UsageError, match="Another run is using"):
+    with folder.lock(Path(settings["out"])), pytest.raises(UsageError, match="Another run is using"):
         gats.train(gats.Config(**settings))
-    os.close(held)
+
+
+def test_a_finished_run_is_safe_from_another_script_and_from_a_lost_checkpoint(settings):
+    shared = SMALL | {"student": settings["student"], "out": settings["out"]}
+    grpo.train(grpo.Config(**shared))
+    before = outcome(settings["out"])
+    with pytest.raises(UsageError, match="another script"):
+        gats.train(gats.Config(**shared))
+    shutil.rmtree(Path(settings["out"], "checkpoint"))
+    with pytest.raises(UsageError, match="lost its checkpoint"):
+        grpo.train(grpo.Config(**shared))
+    assert outcome(settings["out"]) == before
 
 
 def test_a_run_goes_on_when_no_prompt_fits(settings, capsys):
@@ -171,6 +182,8 @@ def test_a_run_goes_on_when_no_prompt_fits(settings, capsys):
         ("--student full", "neither a model's folder"),
         ("--student base", "has no chat template"),
         ("--student cut", "Cannot load the model"),
+        ("--student cut --teacher_score null", "Cannot load the model"),
+        ("--out foreign", "is not a run's settings"),
         ("--teacher swapped", "tokenizer of the teacher"),
         ("--teacher_score 0", "is 0: it has nothing to teach"),
         ("--teacher_score 74", "at most 1"),
@@ -187,6 +200,8 @@ def test_bad_input_ends_in_a_short_message_before_any_training(
 ):
     monkeypatch.chdir(tmp_path)
     Path("typo.yaml").write_text("learning_rate: 1")
+    Path("foreign").mkdir()
+    Path("foreign/config.yaml").write_text("[")
     Path("full").mkdir()
     Path("full/mine.txt").write_text("mine")
     make_model("swapped", tokenizer=make_tokenizer(swap=True))
@@ -198,7 +213,7 @@ def test_bad_input_ends_in_a_short_message_before_any_training(
         main(gats.train, gats.Config, gats.LAPTOP)
     error = capsys.readouterr().err.partition("error: ")[2]
     assert stop.value.code == 2 and message in error and len(error.splitlines()) <= 8
-    assert not Path(settings["out"], "config.yaml").exists() and os.listdir("full") == ["mine.txt"]
+    assert not Path(settings["out"]).exists() and not Path("runs").exists() and os.listdir("full") == ["mine.txt"]
 
 
 def test_a_bug_in_a_method_keeps_its_traceback(settings, monkeypatch):

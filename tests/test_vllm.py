@@ -31,7 +31,7 @@ def check_a_run(settings, tmp_path, ranks, env, tolerance):
     )
     settings |= {"student": student, "updates": 3, "lr": 5e-3, "temperature": 0.6, "eval_every": 1, "eval_tasks": 3}
     output = launch([ROOT / "tests/vllm_job.py", *flags(**settings)], ranks, env=env)
-    assert "Traceback" not in output
+    assert "Traceback" not in output and "CUDA Error" not in output
 
     metrics = lines(Path(settings["out"], "metrics.jsonl"))
     assert len(metrics) == 3 and all(

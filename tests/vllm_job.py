@@ -1,6 +1,7 @@
 """What test_vllm.py runs in processes of their own, since a process can hold only one engine: gats.py, watched."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import gats
@@ -15,7 +16,8 @@ play = Player.play
 def watched(player, tasks, group_size, key, *rest):
     groups = play(player, tasks, group_size, key, *rest)
     if key == 1:
-        again, other = (play(player, tasks, group_size, k) for k in (key, "another key"))
+        again = play(player, tasks, group_size, key)
+        other = play(replace(player, cfg=replace(player.cfg, seed=1)), tasks, group_size, key)
         record = [
             [[turn.reply for turn in turns_of([e])] for group in g for e in group] for g in (groups, again, other)
         ]
