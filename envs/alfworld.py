@@ -30,13 +30,14 @@ _TASK_TYPES = {
     "pick_cool_then_place_in_recep": "cool",
     "pick_two_obj_and_place": "pick_two",
 }
-_COMMANDS = (
+_INSTRUCTIONS = (
     "Complete a household task, one command a turn. Commands: `go to Y`, `open Y`, `close Y`, `take X from Y`, "
     "`move X to Y`, `clean X with Y`, `heat X with Y`, `cool X with Y`, `use X`, `examine X`, `inventory`, `look`. "
-    "X is an object and Y a place, each with its number, as in `go to shelf 2`. "
+    "X is an object and Y a place, each with its number."
 )
+# These end the first observation: a small model follows only what it has just read.
 _ASK_REASONING = "Reason briefly in <think> </think> tags, then give one command in <action> </action> tags."
-_ASK_BARE = "Reply with one command and nothing else."
+_ASK_BARE = "Reply with one command, such as:\ngo to shelf 2"
 _GENERAL_SKILLS = (
     "Search the likeliest places for the object first, and do not return to a place that you have searched.",
     "You must `go to Y` before acting there. If it is closed, `open Y`.",
@@ -63,6 +64,7 @@ class Alfworld(Env):
     """`reasoning` asks for think and action tags, `admissible` lists the possible commands after each observation,
     and `train_splits` names the data folders to train on."""
 
+    instructions = _INSTRUCTIONS
     max_turns = 50
     isolated = True  # the engine is slow and not thread-safe
 
@@ -83,7 +85,6 @@ class Alfworld(Env):
                     f"No ALFWorld games in {self._root / folder}. Run `alfworld-download`, "
                     "or set ALFWORLD_DATA to the folder that holds json_2.1.1."
                 )
-        self.instructions = _COMMANDS + (_ASK_REASONING if reasoning else _ASK_BARE)
         self._reasoning, self._admissible = reasoning, admissible
         self._library: Any = None
 
@@ -102,7 +103,7 @@ class Alfworld(Env):
             self._release = weakref.finalize(self, _SPARE_LIBRARIES.append, self._library)
         self._game = _Game(path, self._library)
         self._expert: _Expert | None = None
-        return self._observation()
+        return f"{self._observation()}\n{_ASK_REASONING if self._reasoning else _ASK_BARE}"
 
     def step(self, action: str) -> Step:
         valid = self._game.play(" ".join(action.lower().split()))
@@ -194,7 +195,9 @@ class _Expert:
         self._agent = HandCodedTWAgent(max_steps=200)
         self._agent.reset(str(game.path))
         self._agent.observe("Welcome. " + game.opening)  # it knows the list of places by this word
-        self._advice: dict[int, str | None] = {0: "look"}  # by turn, since asking the agent changes it
+        # The makers' wrapper always opens with `look`. That shows nothing new, and a clone of it would forbid its
+        # student every useful first command, so here the agent is asked from the start.
+        self._advice: dict[int, str | None] = {}  # by turn, since asking the agent changes it
 
     def advise(self) -> str | None:
         if self._game.turn not in self._advice:
@@ -211,7 +214,8 @@ class _Expert:
             for fact in game.state.facts
             if fact.name in ("holds", "inreceptacle", "isclean", "ishot", "iscool")  # it reads no others
         )
-        view = {"feedback": game.feedback, "facts": facts, "admissible_commands": sorted(game.actions)}
+        feedback = game.feedback if game.turn else "You see nothing."  # it would take the opening's places for objects
+        view = {"feedback": feedback, "facts": facts, "admissible_commands": sorted(game.actions)}
         # It still waits for the older word "put" to learn that its hands are free, which it needs for a second object.
         last_command = re.sub("^move ", "put ", game.last_command)
         try:
