@@ -74,7 +74,7 @@ def test_transcripts_equal_the_makers(env, games, kind, monkeypatch):
     makers = AlfredDemangler(PddlEnv(EnvInfos(won=True, admissible_commands=True)))
     makers.load(str(DATA / games[kind] / "game.tw-pddl"))
     state, rng = makers.reset(), random.Random(0)
-    assert env.reset(games[kind]) == text(state)
+    assert env.reset(games[kind]).rpartition("\n")[0] == text(state)  # our last line asks for the reply
     for command in [*script[:-1], "inventory", "dance", "go to moon 1", "help", "look", script[-1], *[None] * 8]:
         command = command or rng.choice(state.admissible_commands)
         admissible = command in state.admissible_commands
@@ -130,7 +130,7 @@ def test_the_expert_wins_through_reply_and_parse(games, kind, reasoning):
     opening, *turns = expert_episode(env, games[kind])
     assert turns[-1][1].success and all(step.valid for _, step in turns)
     assert "Your task is to" in opening and "Admissible" not in opening
-    assert ("<action>" in env.instructions) == ("<action>" in env.reply("look")) == reasoning
+    assert ("<action>" in opening) == ("<action>" in env.reply("look")) == reasoning
 
 
 def test_the_expert_repeats_itself_and_gives_up(env, games):
@@ -153,7 +153,7 @@ def test_the_expert_neither_reads_nor_moves_the_global_random_state(env, games):
 
 def test_the_expert_delivers_a_second_object_without_stalling(env, games):
     script = [command for command, _ in list(expert_episode(env, games["pick_two"]))[1:]]
-    assert "look" not in script[1:]
+    assert "look" not in script
 
 
 def test_quoted_commands_fit_the_grammar(env, games):
@@ -215,7 +215,7 @@ def test_memory_and_files_level_off(games, tmp_path, monkeypatch):
 
 
 def test_any_text_is_survived(env, games):
-    listing = env.reset(games["pick"]).splitlines()[-1]
+    listing = env.reset(games["pick"]).splitlines()[-2]
     for action in ("", "\x00", "\ud800", "{r} #task#", "look\nlook", "go to " * 10_000):
         step = env.step(action)
         assert (step.observation, step.valid, step.done) == (f"Nothing happens.\n{listing}", False, False)
