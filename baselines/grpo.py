@@ -40,10 +40,11 @@ class Config(Settings):
 
 LAPTOP = {
     "env": "chores",
-    "updates": 4,
+    "updates": 6,
     "tasks_per_update": 2,
-    "group_size": 4,
-    "max_new_tokens": 12,
+    "group_size": 2,
+    "max_turns": 8,
+    "max_new_tokens": 8,
     "history": "all",
     "lr": 5e-5,
     "minibatch_turns": 16,

@@ -99,9 +99,8 @@ class Run:
             self._cleanup.callback(self._trackers.close)
         ranks.barrier()  # all have read the logs before rank 0 adds to them
         self._evaluate(done)
-        with tqdm(
-            total=cfg.updates, initial=done, unit="update", disable=ranks.RANK > 0 or done == cfg.updates
-        ) as self._bar:
+        quiet = ranks.RANK > 0 or done == cfg.updates
+        with tqdm(total=cfg.updates, initial=done, unit="update", disable=quiet) as self._bar:
             for self._update in range(done + 1, cfg.updates + 1):
                 self._started = time.monotonic()
                 yield self._update
@@ -184,12 +183,11 @@ class Run:
             by_type: dict[str, list[Episode]] = {}
             for episode in episodes:
                 by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
+            interval = wilson_interval(success_rate(episodes), len(tasks))  # repeats of a task are not independent
             splits[split] = summarize(episodes) | {
                 "episodes": len(episodes),
                 "tasks": len(tasks),
-                "interval": wilson_interval(
-                    success_rate(episodes), len(tasks)
-                ),  # repeats of a task are not independent
+                "interval": interval,
                 "by_type": {
                     kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())
                 },

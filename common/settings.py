@@ -7,8 +7,10 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar, get_type_hints
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
@@ -122,8 +124,12 @@ def _read(kind: type[Settings], defaults: dict[str, Any], arguments: list[str] |
     splitter = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     splitter.add_argument("--config", action="append", default=[])
     files, flags = splitter.parse_known_args(arguments)
+    for file in files.config:
+        require(Path(file).is_file() and Path(file).read_bytes().strip(), f"--config {file} is missing or empty.")
     try:
         parsed = parser.parse_args([f"--config={file}" for file in files.config] + flags)
     except ArgumentError as error:
         raise UsageError(f"{error}\nSee --help for the settings and their types.") from None
-    return {setting.name: parsed[setting.name] for setting in fields(kind)}
+    for name in values:
+        require(parsed[name] is not None or NoneType in get_args(types[name]), f"--{name} needs a value.")
+    return {name: parsed[name] for name in values}

@@ -13,11 +13,12 @@ _THINGS = ("apple", "bowl", "bread", "cup", "egg", "fork", "jar", "pan")
 _PLACES = ("bench", "box", "chest", "closet", "desk", "drawer", "shelf", "table")
 _APPLIANCES = ("red machine", "blue machine", "green machine", "white machine")
 _JOBS = {"warm": "warm", "cool": "cold", "wash": "clean", "dry": "dry"}  # and what each leaves a thing as
+_ASK = "Reply with one command, such as:\ngo to table"  # last, because a small model follows what it has just read
 
 
 class Chores(Env):
     instructions = (
-        "Do the chore. Reply with one command: go to PLACE, take THING, use MACHINE, put THING.\n"
+        "Do the chore. Commands: go to PLACE, take THING, use MACHINE, put THING.\n"
         f"Places: {', '.join(_PLACES)}, {', '.join(_APPLIANCES)}."
     )
     max_turns = 12
@@ -49,7 +50,7 @@ class Chores(Env):
         self._held: str | None = None
         self._treated = self._job not in _JOBS
         goals = {"fetch": f"pick up the {self._thing}", "tidy": f"put the {self._thing} away"}
-        return f"Chore: {goals.get(self._job, f'{self._job} the {self._thing}, then put it away')}."
+        return f"Chore: {goals.get(self._job, f'{self._job} the {self._thing}, then put it away')}.\n{_ASK}"
 
     def step(self, action: str) -> Step:
         words = [word for word in action.lower().strip().rstrip(".").split() if word not in ("to", "the")]

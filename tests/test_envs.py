@@ -117,7 +117,7 @@ def test_a_worker_does_not_outlive_a_killed_trainer():
         import os, signal
         from envs.pool import Pool
         pool = Pool("chores", {}, 1, isolated=True)
-        print(pool.call(0, "reset", "tidy cup").result(), flush=True)
+        print(pool.call(0, "reset", "tidy cup").result().splitlines()[0], flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
     """
     # The worker shares the trainer's output, so reading it to the end returns only once both are gone.

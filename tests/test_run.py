@@ -178,6 +178,7 @@ def test_a_run_goes_on_when_no_prompt_fits(settings, capsys):
         ("--schedule gaps", "schedule"),
         ("--config missing.yaml", "missing.yaml"),
         ("--config typo.yaml", "learning_rate"),
+        ("--config blank.yaml", "--seed needs a value"),
         ("--student no/such-model", "Cannot load the model no/such-model"),
         ("--student full", "neither a model's folder"),
         ("--student base", "has no chat template"),
@@ -200,6 +201,7 @@ def test_bad_input_ends_in_a_short_message_before_any_training(
 ):
     monkeypatch.chdir(tmp_path)
     Path("typo.yaml").write_text("learning_rate: 1")
+    Path("blank.yaml").write_text("seed:")
     Path("foreign").mkdir()
     Path("foreign/config.yaml").write_text("[")
     Path("full").mkdir()
