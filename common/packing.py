@@ -149,14 +149,7 @@ def _as_tree(rows: list[_Row]) -> tuple[dict[str, object], list[list[int]]]:
         tokens += own
         depths += range(shared, len(row.tokens))
         own_lengths.append(len(own))
-    visible, path_lengths = _ids([index for path in paths for index in path]), [len(path) for path in paths]
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """A row's own tokens attend to its path alone, so the cost does not grow with the square of the pack."""
-        keys, values = (states.index_select(2, visible).split(path_lengths, 2) for states in (key, value))
-        parts = zip(query.split(own_lengths, 2), keys, values, strict=True)
-        return torch.cat([attention.causal(*part, scale) for part in parts], 2)
-
+    attend = attention.along_paths(own_lengths, paths)
     return {"input_ids": _ids([tokens]), "position_ids": _ids([depths]), "attend": attend}, paths
 
 

@@ -97,12 +97,14 @@ class Policy:
     @torch.no_grad()
     def _try_tree(self) -> bool:
         """Switch to tree packing if, on this model and device, it gives what plain rows give."""
-        words = list(range(1, 9))  # for each rank, one prompt with two replies
-        turns = [Turn([rank, *words], [first, *words], []) for rank in range(ranks.SIZE) for first in (9, 10)]
-        episodes = [Episode("", turns=turns)]
-        rows = self.predict(pack(episodes, 1000, tree=False)[0]).hidden.float()
+        cases = []
+        for length in (8, 130):  # short and long sequences are attended to in different ways
+            words = [1 + i % 8 for i in range(length)]  # for each rank, one prompt with two replies
+            turns = [Turn([rank, *words], [first, 1, 2], []) for rank in range(ranks.SIZE) for first in (9, 10)]
+            cases.append([Episode("", turns=turns)])
+        rows = torch.cat([self.predict(pack(case, 1000, tree=False)[0]).hidden.float() for case in cases])
         attention.flatten(self.model)
-        tree = self.predict(pack(episodes, 1000, tree=True)[0]).hidden.float()
+        tree = torch.cat([self.predict(pack(case, 1000, tree=True)[0]).hidden.float() for case in cases])
         tolerance = 0.05 if self._dtype == torch.bfloat16 else 1e-4
         agrees = all(ranks.gather(bool((tree - rows).norm() <= tolerance * rows.norm())))
         attention.flatten(self.model, agrees)
@@ -192,7 +194,8 @@ class Student(Policy):
             self.model.requires_grad_(True)
         self.model.eval()  # no dropout, ever: the trainer must score the distribution that the sampler drew from
         if self._cfg.gradient_checkpointing and self.model.supports_gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})  # transformers has renamed it
             for module in self.model.modules():
                 if isinstance(module, GradientCheckpointingLayer):
                     module.training = True  # the layer checkpoints only in this mode; its children stay in eval

@@ -1,5 +1,6 @@
 """What a sampler is, and the one built on transformers, for CPUs and for GPUs without vLLM."""
 
+import inspect
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -23,7 +24,10 @@ class Sampler(Protocol):
         """Take new weights, and forget all that was computed with the old ones."""
 
     def submit(self, episode: int, prompt: list[int], temperature: float, seed: int) -> Future[Reply]:
-        """The reply depends on the weights, the prompt, the temperature and the seed, and on nothing else."""
+        """The reply depends on the weights, the prompt, the temperature and the seed, and on nothing else.
+
+        `episode` is a small number, which is used again after `release`.
+        """
 
     def step(self) -> bool:
         """Do a little work. False if there was none."""
@@ -39,10 +43,10 @@ class Sampler(Protocol):
 
 @dataclass
 class _Cache:
-    """The keys and values of one episode, kept from turn to turn."""
+    """What is kept of one episode from turn to turn."""
 
+    slot: int  # where its keys and values are
     tokens: list[int] = field(default_factory=list)  # those that have been computed
-    layers: dict[int, Tensor] = field(default_factory=dict)  # (keys and values, 1, heads, capacity, head width)
     native: Any = None  # the model's own cache instead, if its layers are not plain attention
 
 
@@ -69,6 +73,10 @@ class TransformersSampler:
             attention.flatten(self._model)
         self._caches: dict[int, _Cache] = {}
         self._requests: list[_Request] = []
+        self._slots = self._capacity = 0
+        self._states: dict[int, Tensor] = {}  # by layer: (keys and values, slots, capacity, heads, head width)
+        arguments = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # transformers has renamed it
 
     def wake(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._caches.clear()
@@ -76,7 +84,7 @@ class TransformersSampler:
             self._model.get_parameter(name).data = weight  # no copy: one fp32 process shares the trainer's memory
 
     def submit(self, episode: int, prompt: list[int], temperature: float, seed: int) -> Future[Reply]:
-        cache = self._caches.setdefault(episode, _Cache())
+        cache = self._caches.setdefault(episode, _Cache(episode))
         kept = shared_length(cache.tokens, prompt[:-1])  # the last token runs again, for its logits
         if kept < len(cache.tokens) and not self._flat:
             kept, cache.native = 0, None  # a recurrent state cannot be wound back
@@ -91,9 +99,10 @@ class TransformersSampler:
             return False
         requests = self._admit() if self._flat else self._requests
         logits = self._forward_flat(requests) if self._flat else torch.stack([self._forward_one(r) for r in requests])
-        for request, row in zip(requests, logits[:, : self._vocabulary].float(), strict=True):
+        temperatures, generators = [r.temperature for r in requests], [r.generator for r in requests]
+        draws = _draw(logits[:, : self._vocabulary].float(), temperatures, generators)
+        for request, token, logprob in zip(requests, *draws, strict=True):
             request.cache.tokens += request.tokens[len(request.cache.tokens) :]
-            token, logprob = _draw(row, request.temperature, request.generator)
             request.tokens.append(token)
             request.logprobs.append(logprob)
             if token in self._stop_ids or len(request.logprobs) == self._cfg.max_new_tokens:
@@ -105,6 +114,7 @@ class TransformersSampler:
         self._caches.pop(episode, None)
 
     def sleep(self) -> None:
+        self._states, self._slots, self._capacity = {}, 0, 0
         for weight in self._model.parameters():
             weight.data = weight.data.new_empty(0)
 
@@ -115,13 +125,15 @@ class TransformersSampler:
         """The requests of this step. Of equal first prompts one is computed, and the others copy it a step later."""
         admitted: list[_Request] = []
         budget = self._cfg.micro_batch_tokens
+        self._make_room(max(r.cache.slot for r in self._requests) + 1, max(len(r.tokens) for r in self._requests))
         for request in self._requests:
             cache, prefix = request.cache, request.tokens[:-1]
             if not cache.tokens:
                 twins = (other for other in self._caches.values() if other.tokens[: len(prefix)] == prefix)
                 if twin := next(twins, None):
                     cache.tokens = prefix
-                    cache.layers = {i: states[..., : len(prefix), :].clone() for i, states in twin.layers.items()}
+                    for states in self._states.values():
+                        states[:, cache.slot, : len(prefix)] = states[:, twin.slot, : len(prefix)]
                 elif any(other.tokens == request.tokens for other in admitted):
                     continue
             new = len(request.tokens) - len(cache.tokens)
@@ -130,23 +142,29 @@ class TransformersSampler:
                 budget -= new
         return admitted
 
+    def _make_room(self, slots: int, length: int) -> None:
+        """Grow by half, so that copying costs a constant for each token."""
+        more_slots = max(slots - self._slots, 0)
+        more_tokens = length * 3 // 2 - self._capacity if length > self._capacity else 0
+        if more_slots or more_tokens:
+            self._slots, self._capacity = self._slots + more_slots, self._capacity + more_tokens
+            for layer, states in self._states.items():
+                self._states[layer] = F.pad(states, (0, 0, 0, 0, 0, more_tokens, 0, more_slots))
+
     def _forward_flat(self, requests: list[_Request]) -> Tensor:
         spans = [range(len(request.cache.tokens), len(request.tokens)) for request in requests]
         lengths = [len(span) for span in spans]
+        starts = [request.cache.slot * self._capacity for request in requests]
+        paths = [range(start, start + span.stop) for start, span in zip(starts, spans, strict=True)]
+        places = [start + i for start, span in zip(starts, spans, strict=True) for i in span]
+        written, attend_to_cache = torch.tensor(places, device=ranks.DEVICE), attention.along_paths(lengths, paths)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            outputs = []
-            news = torch.stack([key, value]).split(lengths, 3)
-            for request, span, queries, new in zip(requests, spans, query.split(lengths, 2), news, strict=True):
-                states = request.cache.layers.get(layer, new[..., :0, :])
-                if states.shape[3] < span.stop:  # grow by half, so that copying costs a constant per token
-                    states = request.cache.layers[layer] = F.pad(
-                        states, (0, 0, 0, span.stop * 3 // 2 - states.shape[3])
-                    )
-                states[..., span.start : span.stop, :] = new
-                keys, values = states[..., : span.stop, :]
-                outputs.append(attention.causal(queries, keys, values, scale))
-            return torch.cat(outputs, 2)
+            new = torch.cat([key, value]).transpose(1, 2)  # (keys and values, new tokens, heads, head width)
+            if layer not in self._states:
+                self._states[layer] = new.new_zeros(2, self._slots, self._capacity, *new.shape[2:])
+            keys, values = self._states[layer].flatten(1, 2).index_copy_(1, written, new).transpose(1, 2).split(1)
+            return attend_to_cache(layer, query, keys, values, scale)
 
         tokens = [request.tokens[i] for request, span in zip(requests, spans, strict=True) for i in span]
         return self._model(
@@ -161,14 +179,20 @@ class TransformersSampler:
         """Right for any architecture, and slow: one request at a time, with the model's own cache."""
         cache = request.cache
         tokens = torch.tensor([request.tokens[len(cache.tokens) :]], device=ranks.DEVICE)
-        output = self._model(input_ids=tokens, past_key_values=cache.native, use_cache=True, logits_to_keep=1)
-        cache.native = output.past_key_values
+        output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{self._cache_name: cache.native})
+        cache.native = output[self._cache_name]
         return output.logits[0, -1]
 
 
-def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> tuple[int, float]:
-    """The Gumbel-max trick: unlike a search of cumulative sums, it hardly feels the rounding that batching changes."""
-    logprobs = (logits / (temperature or 1.0)).log_softmax(0)
-    noise = -(-torch.rand(len(logits), generator=generator, device=logits.device).log()).log() if temperature else 0.0
-    token = int((logprobs + noise).argmax())
-    return token, logprobs[token].item()
+def _draw(
+    logits: Tensor, temperatures: list[float], generators: list[torch.Generator]
+) -> tuple[list[int], list[float]]:
+    """A token for each row of (requests, vocabulary), with its log-probability. Temperature 0 is greedy.
+
+    The Gumbel-max trick: unlike a search of cumulative sums, it hardly feels the rounding that batching changes.
+    """
+    heat = torch.tensor(temperatures, device=logits.device)[:, None]
+    logprobs = (logits / heat.where(heat > 0, 1.0)).log_softmax(1)
+    uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
+    tokens = (logprobs - (-uniform.log()).log().where(heat > 0, 0.0)).argmax(1, keepdim=True)
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

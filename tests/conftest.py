@@ -36,6 +36,11 @@ def settings(student, teacher, tmp_path):
     return SMALL | {"student": student, "teacher": teacher, "teacher_score": 1.0, "out": str(tmp_path / "run")}
 
 
+@pytest.fixture(params=[0, 10_000], ids=["one by one", "padded"])
+def either_attention(request, monkeypatch):
+    monkeypatch.setattr("common.attention._SHORT", request.param)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -142,6 +142,7 @@ ARCHITECTURES = {  # whether it takes a tree, and what makes it unusual
 
 @pytest.mark.parametrize("history", ["all", 1])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.usefixtures("either_attention")
 def test_sampler_trainer_and_plain_transformers_agree(loaded, tmp_path, kind, history):
     takes_tree, changes = ARCHITECTURES[kind]
     model = make_model(tmp_path, kind, **changes)
@@ -184,9 +185,11 @@ def test_samples_belong_to_seed_update_and_member_alone(loaded, student, tmp_pat
 
 def test_draws_follow_the_tempered_distribution():
     logits, generator = torch.tensor([1.0, 0.0, -1.0]), torch.Generator().manual_seed(0)
-    counts = torch.tensor([_draw(logits, 0.6, generator)[0] for _ in range(5000)]).bincount()
-    torch.testing.assert_close(counts / 5000, (logits / 0.6).softmax(0), atol=0.015, rtol=0)
-    assert _draw(logits, 0.0, generator)[0] == 0
+    tokens, logprobs = _draw(logits.expand(5100, 3), [0.6] * 5000 + [0.0] * 100, [generator] * 5100)
+    expected = (logits / 0.6).softmax(0)
+    torch.testing.assert_close(torch.tensor(tokens[:5000]).bincount() / 5000, expected, atol=0.015, rtol=0)
+    torch.testing.assert_close(torch.tensor(logprobs[:5000]), expected.log()[tokens[:5000]])
+    assert set(tokens[5000:]) == {0}
 
 
 def test_the_sampler_computes_no_token_twice(loaded, student):

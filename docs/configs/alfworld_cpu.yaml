@@ -5,6 +5,7 @@ env_args: {reasoning: false, admissible: false, train_splits: [train, valid_trai
 history: all
 max_turns: 25
 max_new_tokens: 16
+precision: bf16  # on a CPU without bf16 instructions, fp32 is faster
 micro_batch_tokens: 2048
 gradient_checkpointing: false
 parallel_episodes: 32
