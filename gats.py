@@ -18,7 +18,7 @@ Where the paper is silent or we depart from it:
 - The std is the population's. Gradients are clipped to norm 1. There is no reference KL or entropy bonus, and by
   default no penalty for invalid actions. All log-probabilities, the teacher's too, are at --temperature.
 - A base teacher trains for --teacher_updates with the student's other settings. It may instead clone the
-  environment's expert, as it does on a laptop; M_T is then measured on training tasks afterwards.
+  environment's expert; M_T is then measured on training tasks afterwards.
 - The prompt is our own chat, whose two earlier turns keep their reasoning. In place of the limit of 2048 prompt
   tokens, an episode that outgrows --max_context ends as a loss. A minibatch holds whole episodes.
 - SOD and ATOD use the settings of their own papers.
@@ -55,6 +55,7 @@ class Config(Settings):
     teacher: str = "Qwen2.5-1.5B"  # a run folder, a trained model with --teacher_score, or a base model to train first
     teacher_score: float | None = None  # M_T: the teacher's success on training rollouts, above 0 and at most 1
     teacher_updates: int = 150  # how long a base model is trained
+    teacher_tasks_per_update: int | None = None  # on how many tasks at a time (default: --tasks_per_update)
     teacher_lr: float | None = None  # and at which learning rate (default: --lr)
     teacher_training: Literal["grpo", "sft"] = "grpo"  # how: as in the paper, or by cloning the environment's expert
     schedule: Literal["gap", "fixed", "linear", "cosine", "step", "sod", "atod"] = "gap"  # GATS, or a baseline
@@ -64,28 +65,28 @@ class Config(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "clip", "invalid_penalty")
-        self.at_least(1, "teacher_updates", "window", "schedule_updates")
+        self.at_least(1, "teacher_updates", "teacher_tasks_per_update", "window", "schedule_updates")
         require(self.teacher_lr is None or self.teacher_lr > 0, "--teacher_lr must be above 0.")
 
 
 LAPTOP = {
     "env": "chores",
-    "updates": 6,
-    "tasks_per_update": 2,
-    "group_size": 2,
-    "max_turns": 8,
-    "max_new_tokens": 8,
+    "updates": 80,
+    "tasks_per_update": 4,
+    "max_new_tokens": 6,
     "history": "all",
-    "lr": 5e-5,
-    "minibatch_turns": 16,
-    "micro_batch_tokens": 1024,
+    "lr": 7e-4,
+    "minibatch_turns": 1024,
     "gradient_checkpointing": False,
-    "eval_tasks": 8,
-    "eval_samples": 1,
-    "teacher": "tiny",
-    "teacher_training": "sft",
-    "teacher_updates": 30,
-    "teacher_lr": 2e-4,
+    "parallel_episodes": 256,
+    "eval_every": 10,
+    "eval_samples": 8,
+    "save_every": 40,
+    "schedule_updates": 40,
+    "teacher": "tiny-teacher",
+    "teacher_updates": 32,
+    "teacher_tasks_per_update": 24,
+    "teacher_lr": 4e-4,
 }
 
 
@@ -127,8 +128,9 @@ def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dic
     advantages: dict[Turn, float] = {}
     for group in groups:
         rewards = [episode.success - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
+        centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
-            advantages |= dict.fromkeys(episode.turns, (reward - mean(rewards)) / (pstdev(rewards) + 1e-6))
+            advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))
     return advantages
 
 
@@ -206,6 +208,7 @@ def prepare_teacher(cfg: Config) -> tuple[str, float]:
     models.check_teacher(model, cfg.student)
     if cfg.teacher_score is None and not (trained / "config.yaml").is_file():
         changes = {"student": model, "updates": cfg.teacher_updates, "lr": cfg.teacher_lr or cfg.lr}
+        changes["tasks_per_update"] = cfg.teacher_tasks_per_update or cfg.tasks_per_update
         if cfg.teacher_training == "grpo":
             changes |= {"clip": cfg.clip, "invalid_penalty": cfg.invalid_penalty}
         trained = train_stage(f"baselines.{cfg.teacher_training}", cfg, **changes)
@@ -253,7 +256,15 @@ def train(cfg: Config) -> None:
 
             progress.record(success_rate(episodes), cfg.window)  # only now: the weight lags by one update
             kl = teacher_kl(teacher_logprobs, old_logprobs) if teacher else None
-            run.log(episodes, old_logprobs, teacher_weight=weight, teacher_kl=kl)
+            event = "teacher withdrawn" if update == progress.withdrawn_at else None
+            run.log(
+                episodes,
+                old_logprobs,
+                event,
+                teacher_weight=weight,
+                teacher_kl=kl,
+                teacher_success=progress.teacher_score,
+            )
         run.finish(teacher=progress.teacher, teacher_score=progress.teacher_score, withdrawn_at=progress.withdrawn_at)
 
 

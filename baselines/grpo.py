@@ -40,18 +40,17 @@ class Config(Settings):
 
 LAPTOP = {
     "env": "chores",
-    "updates": 6,
-    "tasks_per_update": 2,
-    "group_size": 2,
-    "max_turns": 8,
-    "max_new_tokens": 8,
+    "updates": 80,
+    "tasks_per_update": 4,
+    "max_new_tokens": 6,
     "history": "all",
-    "lr": 5e-5,
-    "minibatch_turns": 16,
-    "micro_batch_tokens": 1024,
+    "lr": 7e-4,
+    "minibatch_turns": 1024,
     "gradient_checkpointing": False,
-    "eval_tasks": 8,
-    "eval_samples": 1,
+    "parallel_episodes": 256,
+    "eval_every": 10,
+    "eval_samples": 8,
+    "save_every": 40,
 }
 
 
@@ -60,8 +59,9 @@ def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dic
     advantages: dict[Turn, float] = {}
     for group in groups:
         rewards = [episode.success - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
+        centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
-            advantages |= dict.fromkeys(episode.turns, (reward - mean(rewards)) / (pstdev(rewards) + 1e-6))
+            advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))
     return advantages
 
 

@@ -38,17 +38,14 @@ class Config(Settings):
 
 LAPTOP = {
     "env": "chores",
-    "updates": 12,
-    "tasks_per_update": 4,
-    "max_new_tokens": 12,
+    "updates": 60,
+    "tasks_per_update": 16,
+    "max_new_tokens": 6,
     "history": "all",
-    "lr": 2e-4,
-    "minibatch_turns": 16,
-    "micro_batch_tokens": 1024,
+    "lr": 1e-3,
     "gradient_checkpointing": False,
-    "eval_tasks": 8,
-    "eval_samples": 1,
-    "score_tasks": 16,
+    "eval_samples": 8,
+    "save_every": 50,
 }
 
 

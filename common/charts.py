@@ -10,29 +10,42 @@ from common.settings import Settings
 
 
 def draw_curve(path: Path) -> None:
-    """Success, then the share of valid actions, the loss, and a panel for each of the method's own metrics."""
+    """Success on the left. On the right, the method's own metrics, the share of valid actions and the loss."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     metrics, evaluations = (folder.read_lines(path / name) for name in ("metrics.jsonl", "evaluations.jsonl"))
     logged = list(metrics[-1]) if metrics else ["seconds"]
-    names = ["success", "valid_actions", "loss", *logged[logged.index("seconds") + 1 :]]  # the method's own come last
-    figure = Figure(figsize=(7, 1.9 * len(names)), layout="constrained")
-    for axes, name in zip(figure.subplots(len(names), sharex=True), names, strict=True):
+    own = logged[logged.index("seconds") + 1 :]  # the method's own come last
+    others = [name for name in own if name.endswith("_success")]  # such as a teacher's
+    small = [*(name for name in own if name not in others), "valid_actions", "loss"]
+    figure = Figure(figsize=(10, max(4.2, 1.1 * len(small))), layout="constrained")
+    panels = figure.subplot_mosaic([["success", name] for name in small], sharex=True, width_ratios=[3, 2])
+    for name, axes in panels.items():
         series = {"training": [(line["update"], line.get(name)) for line in metrics]}
         for line in evaluations:
             for split, figures in line["splits"].items():
                 series.setdefault(split, []).append((line["update"], figures.get(name)))
+        for other in others * (name == "success"):
+            series[other.removesuffix("_success")] = [(line["update"], line.get(other)) for line in metrics]
         for colour, (label, points) in enumerate(series.items()):
+            style = ":" if f"{label}_success" in others else "o--" if colour else ".-"
             if points := [point for point in points if point[1] is not None]:
-                axes.plot(*zip(*points, strict=True), "o--" if colour else ".-", color=f"C{colour}", label=label)
-        axes.set_ylabel(name.replace("_", " "))
+                axes.plot(
+                    *zip(*points, strict=True), style, color=f"C{colour}", label=label, markersize=3 + 2 * bool(colour)
+                )
+        for line in (line for line in metrics if line.get("event")):
+            axes.axvline(line["update"], color="black", linewidth=0.8)
+            if name == "success":
+                axes.text(line["update"], 0, f" {line['event']}")
+        axes.set_ylabel(name.replace("_", " " if name == "success" else "\n"))
         axes.grid(alpha=0.3)
-        if name in names[:2] and axes.lines:
-            axes.set_ylim(-0.03, 1.03)
-            axes.legend(loc="upper left", fontsize="small")
-    axes.set_xlabel("update")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panels["success"].set_ylim(-0.03, 1.03)
+    if panels["success"].lines:
+        panels["success"].legend(loc="upper left")
+    for name in ("success", "loss"):
+        panels[name].set_xlabel("update")
+        panels[name].xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.savefig(path / "curve.png", dpi=110)
 
 

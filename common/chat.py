@@ -1,8 +1,15 @@
 """Prompts as token ids, put together from the chat template's pieces so that sampled ids are never encoded again."""
 
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, Literal
 
+from common.episodes import Turn
 from common.settings import require
+
+
+def first_message(hint: str, instructions: str, opening: str) -> str:
+    """Privileged text, if there is any, heads the chat."""
+    return "\n\n".join(filter(None, [hint, instructions, opening]))
 
 
 class Chat:
@@ -14,6 +21,8 @@ class Chat:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        plain = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        self._encode = lru_cache(1024)(plain)  # the members of a group see the same texts
         mark = "@@@@"
         messages = [{"role": role, "content": mark} for role in ("user", "assistant", "user")]
         first = tokenizer.apply_chat_template(messages[:1], tokenize=False, add_generation_prompt=True).split(mark)
@@ -29,7 +38,7 @@ class Chat:
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: an observation that spells out a chat marker does not become one."""
-        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return list(self._encode(text))
 
     def decode(self, reply: list[int]) -> str:
         return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
@@ -42,3 +51,17 @@ class Chat:
         """The ids that one turn adds to a prompt, up to where the next reply begins."""
         closed = reply[-1:] == self._between[:1]  # a reply that was cut off lacks its end marker
         return reply + self._between[closed:] + self.encode(observation) + self._ask
+
+    def prompt(self, message: str, turns: list[Turn], history: int | Literal["all"] = "all") -> list[int]:
+        """The ids of the next turn's prompt: the first message, then the last `history` of the turns so far."""
+        dropped = 0 if history == "all" else max(len(turns) - history, 0)
+        if turns and not dropped:
+            return turns[-1].prompt + self.exchange(turns[-1].reply, turns[-1].observation)
+        if dropped:
+            message += (
+                f"\n\nTurns since then, not shown: {dropped}. They led to this:\n{turns[dropped - 1].observation}"
+            )
+        prompt = self.opening(message)
+        for turn in turns[dropped:]:
+            prompt += self.exchange(turn.reply, turn.observation)
+        return prompt

@@ -15,6 +15,7 @@ class Turn:
     observation: str = ""  # the environment's answer
     valid: bool = True
     cut_off: bool = False  # the reply reached --max_new_tokens without stopping
+    mistake: bool | None = None  # by the environment's rule, if it has one
 
 
 @dataclass(eq=False)

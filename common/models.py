@@ -1,5 +1,6 @@
 """Finding and loading Hugging Face causal chat models and their tokenizers."""
 
+import hashlib
 import importlib.util
 import re
 from collections.abc import Iterator
@@ -13,21 +14,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.utils import logging
 
 from common import ranks
-from common.settings import Settings, require
+from common.settings import TINY_MODELS, Settings, require
 from envs import UsageError
 
-_TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SHIPPED = Path(__file__).resolve().parent.parent / "lab" / "models"
 _SHORT_NAMES = {
     r"qwen2\.5-([\d.]+)b(?:-instruct)?": "Qwen/Qwen2.5-{}B-Instruct",
     r"qwen3-([\d.]+)b": "Qwen/Qwen3-{}B",
     r"qwen3\.5-([\d.]+)b": "Qwen/Qwen3.5-{}B",
     r"smollm2-(\d+)m(?:-instruct)?": "HuggingFaceTB/SmolLM2-{}M-Instruct",
-    r"tiny": _TINY,
 }
 
 
 def resolve(name: str) -> str:
     """The hub id or the folder that holds the weights which `name` stands for."""
+    if name.lower() in TINY_MODELS:
+        return str(_SHIPPED / name.lower())
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
         return str(folder.resolve())
@@ -43,6 +45,17 @@ def resolve(name: str) -> str:
             return hub_id.format(*match.groups())
     require(not folder.exists(), f"{name} is neither a model's folder (config.json) nor a run folder (config.yaml).")
     return name
+
+
+def shipped_name(model: str) -> str | None:
+    """`tiny` or `tiny-teacher`, if that is what the resolved `model` is."""
+    return Path(model).name if Path(model).parent == _SHIPPED else None
+
+
+def fingerprint(folder: str | Path) -> str:
+    """A short hash of the weights in a model's folder."""
+    weights = b"".join(file.read_bytes() for file in sorted(Path(folder).glob("*.safetensors")))
+    return hashlib.sha256(weights).hexdigest()[:12]
 
 
 def require_extra(package: str, extra: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from common import ranks
-from common.chat import Chat
+from common.chat import Chat, first_message
 from common.episodes import Episode, Turn
 from common.sampling import Sampler
 from common.settings import Settings
@@ -64,9 +64,9 @@ class Player:
     def _episode(self, episode: Episode, number: int, slot: int, act: Callable[..., Any], hint: str) -> _Script:
         cfg, chat, env = self.cfg, self.chat, self.pool.env
         episode.opening = yield self.pool.call(slot, "reset", episode.task)
-        first_message = "\n\n".join(filter(None, [hint, env.instructions, episode.opening]))
+        message = first_message(hint, env.instructions, episode.opening)
         for turn in range(cfg.max_turns or env.max_turns):
-            prompt = self._prompt(first_message, episode.turns)
+            prompt = chat.prompt(message, episode.turns, cfg.history)
             if len(prompt) + cfg.max_new_tokens > cfg.max_context:
                 episode.ending = "context_limit"  # a loss like any other: nothing is ever cut from a prompt
                 return
@@ -77,23 +77,12 @@ class Player:
             text = chat.decode(reply)
             step = yield self.pool.call(slot, "step", env.parse(text))
             cut_off = reply[-1] not in chat.stop_ids
-            episode.turns.append(Turn(prompt, reply, logprobs, text, step.observation, bool(step.valid), cut_off))
+            episode.turns.append(
+                Turn(prompt, reply, logprobs, text, step.observation, bool(step.valid), cut_off, step.mistake)
+            )
             if step.done or step.success:
                 episode.success, episode.ending = bool(step.success), "done"
                 return
-
-    def _prompt(self, first_message: str, turns: list[Turn]) -> list[int]:
-        dropped = 0 if self.cfg.history == "all" else max(len(turns) - self.cfg.history, 0)
-        if turns and not dropped:
-            return turns[-1].prompt + self.chat.exchange(turns[-1].reply, turns[-1].observation)
-        if dropped:
-            first_message += (
-                f"\n\nTurns since then, not shown: {dropped}. They led to this:\n{turns[dropped - 1].observation}"
-            )
-        prompt = self.chat.opening(first_message)
-        for turn in turns[dropped:]:
-            prompt += self.chat.exchange(turn.reply, turn.observation)
-        return prompt
 
     def _run(self, tasks: list[str], act: Callable[..., Any], hint: Callable[[str], str] | None) -> list[Episode]:
         own = ranks.share([(number, Episode(task)) for number, task in enumerate(tasks)])

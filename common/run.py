@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -50,13 +51,17 @@ class Run:
             cleanup.callback(self._pool.close)
             self.env, self.splits = self._pool.env, self._pool.env.splits()
             require(self.splits.get("train") or not cfg.updates, f"{cfg.env} has no tasks in a split named 'train'.")
-            self._tokenizer = models.load_tokenizer(cfg.student)
-            limit = getattr(models.load_config(cfg.student).get_text_config(), "max_position_embeddings", None)
+            self.folder = folder.choose(cfg, self._script)
+            # A shipped model may change with the package, so a run records its name and keeps a copy to continue from.
+            self._shipped, copy = models.shipped_name(cfg.student), self.folder / "start"
+            self._recorded = replace(cfg, student=self._shipped or cfg.student)
+            self._start = str(copy) if self._shipped and copy.is_dir() else cfg.student
+            self._tokenizer = models.load_tokenizer(self._start)
+            limit = getattr(models.load_config(self._start).get_text_config(), "max_position_embeddings", None)
             require(
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
             )
-            self.folder = folder.choose(cfg, self._script)
-            folder.check(self.folder, cfg, self._extendable)
+            folder.check(self.folder, self._recorded, self._extendable)
             cleanup.enter_context(folder.lock(self.folder))
             self._cleanup = cleanup.pop_all()
         return self
@@ -76,7 +81,7 @@ class Run:
 
     def load(self) -> tuple[Student, Player]:
         """Take the device."""
-        cfg, chat = self.cfg, Chat(self._tokenizer)
+        cfg, chat = replace(self.cfg, student=self._start), Chat(self._tokenizer)
         if ranks.DEVICE.type == "cuda":
             torch.cuda.set_device(ranks.DEVICE)
         kind = VllmSampler if cfg.engine == "vllm" else TransformersSampler
@@ -89,7 +94,9 @@ class Run:
         """The updates still to do, counted from 1. Between them it evaluates and saves."""
         cfg = self.cfg
         done = checkpoint.load(self.folder / "checkpoint", self._student)
-        folder.begin(self.folder, cfg, self._script, done)
+        folder.begin(self.folder, self._recorded, self._script, done)
+        if self._shipped and ranks.RANK == 0 and not (self.folder / "start").is_dir():
+            shutil.copytree(self._start, self.folder / ".start", dirs_exist_ok=True).rename(self.folder / "start")
         ranks.say(f"Continuing {self.folder} after update {done}." if done else f"Starting {self.folder}.")
         self._evaluations = {
             line["update"]: line["splits"] for line in folder.read_lines(self.folder / "evaluations.jsonl")
@@ -107,7 +114,8 @@ class Run:
                 self._bar.update()
                 if self._is_due(self._update, cfg.save_every):
                     checkpoint.save(self.folder / "checkpoint", self._update, self._student, self._states)
-                    self._draw()
+                    if self._update < cfg.updates:  # `finish` draws the last
+                        self._draw()
                 self._evaluate(self._update)
 
     def tasks(self, update: int) -> list[str]:
@@ -117,9 +125,18 @@ class Run:
         orders = {epoch: _shuffled(train, f"{self.cfg.seed}/{epoch}") for epoch in dict(places)}
         return [orders[epoch][i] for epoch, i in places]
 
-    def log(self, episodes: list[Episode], old_logprobs: dict[Turn, Tensor] | None, **own: float | None) -> None:
-        """This update's line. `old_logprobs` are the trainer's before its first step; None if nothing was sampled."""
-        line = {"update": self._update, **summarize(episodes), "logprob_gap": None, "entropy": None}
+    def log(
+        self,
+        episodes: list[Episode],
+        old_logprobs: dict[Turn, Tensor] | None,
+        event: str | None = None,
+        **own: float | None,
+    ) -> None:
+        """This update's line. `old_logprobs` are the trainer's before its first step; None if nothing was sampled.
+
+        In curve.png an `event` is a labelled mark, and own metrics named `..._success` are drawn beside success.
+        """
+        line = {"update": self._update, **summarize(episodes), "event": event, "logprob_gap": None, "entropy": None}
         if old_logprobs is None:
             line["success"] = line["valid_actions"] = None  # these episodes are not the student's
         elif old_logprobs:
@@ -130,7 +147,8 @@ class Run:
         folder.append(self.folder / "metrics.jsonl", line)
         for episode in episodes[:2]:
             turns = [
-                {"reply": turn.text, "observation": turn.observation, "valid": turn.valid} for turn in episode.turns
+                {"reply": turn.text, "observation": turn.observation, "valid": turn.valid, "mistake": turn.mistake}
+                for turn in episode.turns
             ]
             folder.append(self.folder / "episodes.jsonl", {"update": self._update, **vars(episode), "turns": turns})
         if self._trackers:

@@ -17,6 +17,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 from common import ranks
 from envs import UsageError
 
+TINY_MODELS = ("tiny", "tiny-teacher")  # the lab's, which are shipped with the package
+
 
 @dataclass
 class Settings:
@@ -88,9 +90,9 @@ def require(condition: object, message: str) -> None:
 
 
 def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = None) -> _S:
-    """Read the command line. With the student `tiny`, the values in `laptop` replace the dataclass's defaults."""
+    """Read the command line. With a tiny student, the values in `laptop` replace the dataclass's defaults."""
     settings = _read(kind, {}, arguments)
-    if settings["student"].lower() == "tiny":
+    if settings["student"].lower() in TINY_MODELS:
         settings = _read(kind, laptop, arguments)
     return kind(**settings)
 

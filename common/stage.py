@@ -22,6 +22,8 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     """
     settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)} | changes
     decisive = {name: value for name, value in settings.items() if name not in folder.FREE_SETTINGS}
+    if models.shipped_name(settings["student"]):
+        decisive["student"] = models.fingerprint(settings["student"])  # it may change with the package
     digest = hashlib.sha256(json.dumps([module, decisive], sort_keys=True).encode()).hexdigest()[:10]
     out = Path("runs", "stages", f"{Path(settings['student']).name}-{Path(cfg.env).stem}-{digest}")
     if ranks.gather((out / "result.json").is_file())[0]:

@@ -26,6 +26,7 @@ class Step:
     done: bool = False
     success: bool = False  # the task is complete; an episode can be done without it
     valid: bool = True  # the action was one that could be carried out here
+    mistake: bool | None = None  # optional: by a rule of this world, the action was the wrong one. Never shown
 
 
 class Env(ABC):

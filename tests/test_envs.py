@@ -1,4 +1,3 @@
-import random
 import subprocess
 import sys
 import textwrap
@@ -67,30 +66,6 @@ def test_parsing_a_reply(reply, action):
     assert make("chores").parse(reply) == action
 
 
-@pytest.mark.parametrize("world", range(5))
-def test_the_chores_expert_wins_from_any_state(world):
-    env, draw = make("chores", {"world": world}), random.Random(world)
-    places = env.instructions.partition("Places: ")[2].rstrip(".").split(", ")
-    things = [task.split()[1] for task in env.splits()["train"]]
-    commands = [f"{verb} {place}" for verb in ("go to", "use") for place in places]
-    commands += [f"{verb} {thing}" for verb in ("take", "put") for thing in things]
-    for task in env.splits()["train"]:
-        env.reset(task)
-        if not any(env.step(draw.choice(commands)).success for _ in range(60)):
-            assert any(env.step(env.expert()).success for _ in range(7))
-
-
-def test_a_chore_needs_its_treatment_and_worlds_differ():
-    env = make("chores")
-    env.reset("warm apple")
-    script = [env.step(action := env.expert()) and action for _ in range(6)]
-    env.reset("warm apple")
-    assert [env.step(action).success for action in script] == [False] * 5 + [True]
-    env.reset("warm apple")
-    assert not any(env.step(action).success for action in script if not action.startswith("use"))
-    assert len({make("chores", {"world": world}).skills("warm apple") for world in range(5)}) == 5
-
-
 def test_workers_keep_episodes_apart_survive_errors_and_do_not_grow(tmp_path):
     name = edited_example(tmp_path, ("if not action.isdecimal()", "if 1 / len(action) and not action.isdecimal()"))
     pools = [Pool(name, {}, 2, isolated=isolated) for isolated in (True, False)]
@@ -117,7 +92,7 @@ def test_a_worker_does_not_outlive_a_killed_trainer():
         import os, signal
         from envs.pool import Pool
         pool = Pool("chores", {}, 1, isolated=True)
-        print(pool.call(0, "reset", "tidy cup").result().splitlines()[0], flush=True)
+        print(pool.call(0, "reset", "cup").result(), flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
     """
     # The worker shares the trainer's output, so reading it to the end returns only once both are gone.

@@ -1,0 +1,1 @@
+"""The lab: two tiny models, the script that makes them, and the experiments behind every table."""
