@@ -71,7 +71,7 @@ class Config(Settings):
 
 LAPTOP = {
     "env": "chores",
-    "updates": 80,
+    "updates": 100,
     "tasks_per_update": 4,
     "max_new_tokens": 6,
     "history": "all",
@@ -81,10 +81,10 @@ LAPTOP = {
     "parallel_episodes": 256,
     "eval_every": 10,
     "eval_samples": 8,
-    "save_every": 40,
-    "schedule_updates": 40,
+    "save_every": 50,
+    "schedule_updates": 50,
     "teacher": "tiny-teacher",
-    "teacher_updates": 32,
+    "teacher_updates": 28,
     "teacher_tasks_per_update": 24,
     "teacher_lr": 4e-4,
 }

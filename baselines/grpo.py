@@ -40,7 +40,7 @@ class Config(Settings):
 
 LAPTOP = {
     "env": "chores",
-    "updates": 80,
+    "updates": 100,
     "tasks_per_update": 4,
     "max_new_tokens": 6,
     "history": "all",
@@ -50,7 +50,7 @@ LAPTOP = {
     "parallel_episodes": 256,
     "eval_every": 10,
     "eval_samples": 8,
-    "save_every": 40,
+    "save_every": 50,
 }
 
 

@@ -22,24 +22,18 @@ def draw_curve(path: Path) -> None:
     figure = Figure(figsize=(10, max(4.2, 1.1 * len(small))), layout="constrained")
     panels = figure.subplot_mosaic([["success", name] for name in small], sharex=True, width_ratios=[3, 2])
     for name, axes in panels.items():
-        series = {"training": [(line["update"], line.get(name)) for line in metrics]}
-        for line in evaluations:
-            for split, figures in line["splits"].items():
-                series.setdefault(split, []).append((line["update"], figures.get(name)))
-        for other in others * (name == "success"):
-            series[other.removesuffix("_success")] = [(line["update"], line.get(other)) for line in metrics]
-        for colour, (label, points) in enumerate(series.items()):
-            style = ":" if f"{label}_success" in others else "o--" if colour else ".-"
-            if points := [point for point in points if point[1] is not None]:
-                axes.plot(
-                    *zip(*points, strict=True), style, color=f"C{colour}", label=label, markersize=3 + 2 * bool(colour)
-                )
+        _plot(axes, [(line["update"], line.get(name)) for line in metrics], ".-", "training")
+        for split in evaluations[0]["splits"] if evaluations else []:
+            _plot(axes, [(line["update"], line["splits"][split].get(name)) for line in evaluations], "o--", split)
         for line in (line for line in metrics if line.get("event")):
             axes.axvline(line["update"], color="black", linewidth=0.8)
             if name == "success":
                 axes.text(line["update"], 0, f" {line['event']}")
         axes.set_ylabel(name.replace("_", " " if name == "success" else "\n"))
         axes.grid(alpha=0.3)
+    for name in others:
+        points = [(line["update"], line.get(name)) for line in metrics]
+        _plot(panels["success"], points, ":", name.removesuffix("_success"))
     panels["success"].set_ylim(-0.03, 1.03)
     if panels["success"].lines:
         panels["success"].legend(loc="upper left")
@@ -47,6 +41,11 @@ def draw_curve(path: Path) -> None:
         panels[name].set_xlabel("update")
         panels[name].xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.savefig(path / "curve.png", dpi=110)
+
+
+def _plot(axes: Any, points: list[tuple[int, float | None]], style: str, label: str) -> None:
+    if known := [point for point in points if point[1] is not None]:
+        axes.plot(*zip(*known, strict=True), style, label=label, markersize=4)
 
 
 class Trackers:

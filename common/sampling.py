@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from common import attention, models, ranks
@@ -143,13 +142,18 @@ class TransformersSampler:
         return admitted
 
     def _make_room(self, slots: int, length: int) -> None:
-        """Grow by half, so that copying costs a constant for each token."""
-        more_slots = max(slots - self._slots, 0)
-        more_tokens = length * 3 // 2 - self._capacity if length > self._capacity else 0
-        if more_slots or more_tokens:
-            self._slots, self._capacity = self._slots + more_slots, self._capacity + more_tokens
-            for layer, states in self._states.items():
-                self._states[layer] = F.pad(states, (0, 0, 0, 0, 0, more_tokens, 0, more_slots))
+        """Every slot has room for the longest episode. Growing in large steps keeps copying to a constant a token."""
+        if slots <= self._slots and length <= self._capacity:
+            return
+        if slots > self._slots:
+            self._slots = max(slots, min(2 * slots, self._cfg.parallel_episodes))
+        if length > self._capacity:
+            self._capacity = max(length, min(length * 3 // 2, self._cfg.max_context))
+        for layer, old in self._states.items():
+            # What is never written is never read, and on a CPU it takes no memory.
+            new = self._states[layer] = old.new_empty(2, self._slots, self._capacity, *old.shape[3:])
+            for cache in (cache for cache in self._caches.values() if cache.tokens):
+                new[:, cache.slot, : len(cache.tokens)] = old[:, cache.slot, : len(cache.tokens)]
 
     def _forward_flat(self, requests: list[_Request]) -> Tensor:
         spans = [range(len(request.cache.tokens), len(request.tokens)) for request in requests]
@@ -162,7 +166,7 @@ class TransformersSampler:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             new = torch.cat([key, value]).transpose(1, 2)  # (keys and values, new tokens, heads, head width)
             if layer not in self._states:
-                self._states[layer] = new.new_zeros(2, self._slots, self._capacity, *new.shape[2:])
+                self._states[layer] = new.new_empty(2, self._slots, self._capacity, *new.shape[2:])
             keys, values = self._states[layer].flatten(1, 2).index_copy_(1, written, new).transpose(1, 2).split(1)
             return attend_to_cache(layer, query, keys, values, scale)
 

@@ -8,8 +8,8 @@
 
 Three kinds of fact are never stated, and are fixed by the world's number: where each thing lies, which machine does
 each job, and where each thing belongs. So there is something to discover, to tell in a hint and to remember. Only
-`mistakes` wrong commands are forgiven, so guessing rarely wins. Held-out tasks pair jobs and things that training only
-shows apart.
+`mistakes` wrong commands are forgiven, so guessing rarely wins. A held-out chore is a new combination of facts that
+training chores need too.
 """
 
 import random

@@ -159,6 +159,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1200, help="optimiser steps for each model")
     parser.add_argument("--out", type=Path, default=Path("runs", "models"), help="the shipped ones are in lab/models")
     arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error("--steps must be at least 1")
+    try:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot write to {arguments.out}: {error.strerror}")
     for name in [arguments.model] if arguments.model else _SHAPES:
         pretrain(name, arguments.steps, arguments.out)
         print(f"{arguments.out / name} has the hash {models.fingerprint(arguments.out / name)}.")

@@ -32,10 +32,13 @@ def test_the_splits_share_no_task_and_each_test_fact_is_needed_in_training():
 
 @pytest.mark.parametrize("world", range(5))
 def test_the_skills_are_true_and_the_world_never_states_a_fact(world):
-    env, draw = make("chores", {"world": world, "mistakes": 1000}), random.Random(world)
-    for task in env.splits()["train"]:
-        said = [env.reset(task), *(env.step(draw.choice(COMMANDS[:16])).observation for _ in range(20))]
-        assert not any(name in " ".join(said) for name in PLACES + MACHINES)
+    env = make("chores", {"world": world, "mistakes": 10_000})
+    for task in env.splits()["test"]:
+        needed, said = solution(env, task), {env.reset(task)}
+        for right in needed:
+            said |= {env.step(command).observation for command in [*(set(COMMANDS) - {right}), right]}
+        assert len(said) >= 6 and not any(name in " ".join(said) for name in PLACES + MACHINES)
+        env.reset(task)
         advice = [sentence.strip().removeprefix("You can ") for sentence in env.skills(task).split(".")[:-1]]
         assert [env.step(command).success for command in advice] == [False] * (len(advice) - 1) + [True]
 

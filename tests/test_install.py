@@ -2,14 +2,13 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from support import ROOT, flags, launch
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains(settings, tmp_path, source):
+def test_an_installed_copy_trains(tmp_path, source):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -25,8 +24,9 @@ def test_an_installed_copy_trains(settings, tmp_path, source):
 
     where = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
     installed = {path.relative_to(site) for path in site.rglob("*.py")}
-    assert installed == {
-        p.relative_to(ROOT) for glob in ("*.py", "common/*.py", "envs/*.py", "baselines/*.py") for p in ROOT.glob(glob)
-    }
-    launch(["-m", "gats", *flags(**settings | {"env": "chores", "updates": 1, "max_turns": 1})], **where)
-    assert Path(settings["out"], "model", "model.safetensors").is_file()
+    packages = ("*.py", "common/*.py", "envs/*.py", "baselines/*.py", "lab/*.py")
+    assert installed == {path.relative_to(ROOT) for glob in packages for path in ROOT.glob(glob)}
+    short = {"updates": 1, "eval_tasks": 1, "teacher_score": 0.5, "out": "run"}
+    launch(["-m", "gats", *flags(**short)], **where)  # with both shipped models
+    assert (tmp_path / "run" / "model" / "model.safetensors").is_file()
+    assert "| GATS |" in launch(["-m", "lab.reproduce", "gats", "--redraw"], **where)

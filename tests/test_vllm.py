@@ -49,6 +49,22 @@ def test_vllm_on_the_cpu_plays_the_trainers_policy(settings, tmp_path, ranks, lo
     check_a_run(settings | {"engine": "vllm", "lora_rank": lora_rank}, tmp_path, ranks, ON_CPU, 1e-3)
 
 
+@pytest.mark.vllm
+def test_vllm_loads_the_shipped_model(tmp_path):
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("needs vLLM: see docs/testing.md")
+    short = {
+        "engine": "vllm",
+        "updates": 2,
+        "tasks_per_update": 1,
+        "eval_tasks": 0,
+        "max_context": 256,
+        "out": tmp_path,
+    }
+    launch(["-m", "baselines.grpo", *flags(**short)], env=ON_CPU)
+    assert all(line["logprob_gap"] < 1e-3 and line["valid_actions"] > 0.5 for line in lines(tmp_path / "metrics.jsonl"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])

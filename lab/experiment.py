@@ -1,0 +1,187 @@
+"""An experiment: arms in a YAML file, each an ordinary command that is repeated with $n = 1, 2, ..."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import shlex
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+
+from common import folder, models
+from common.settings import require
+from envs import UsageError
+
+Record = dict[str, Any]  # what is kept of one run
+
+# Importing torch and transformers takes half as long as a lab run, so it is done once, and each run is forked off.
+_PROCESSES: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+_IMPORTED_ONCE = ["common.run", "matplotlib.figure", "transformers.models.qwen3.modeling_qwen3"]
+_ONE_AT_A_TIME = threading.Lock()  # if two threads ask for a process's status at once, one of them gets a wrong one
+
+
+@dataclass
+class Arm:
+    run: str  # follows `python -m`. $n is the repeat, and $NAME the folder of an earlier arm in the same repeat
+    repeats: int
+    label: str | None = None  # its name in the table; an arm without one only serves others
+    plot: bool = False
+
+
+@dataclass
+class Claim:
+    text: str
+    arm: str
+    above: str
+    by: float | None = None  # the target in points; without one the difference is only reported
+
+
+@dataclass
+class GapTest:
+    """From each checkpoint, a short training with the teacher and one without."""
+
+    text: str
+    teacher: str
+    pairs: list[list[str]]  # [with, without]
+
+
+@dataclass
+class Experiment:
+    title: str
+    every_run: str  # flags for all arms
+    arms: dict[str, Arm]
+    claims: list[Claim] = field(default_factory=list)
+    gap_test: GapTest | None = None
+
+    def command(self, arm: str) -> str:
+        module, _, flags = self.arms[arm].run.strip().partition(" ")
+        return " ".join(f"{module} {self.every_run} {flags}".split())
+
+    def needs(self, arm: str) -> list[str]:
+        return [name for name in Template(self.command(arm)).get_identifiers() if name != "n"]
+
+
+def read(path: Path) -> Experiment:
+    """An arm with `sweep: {FLAG: [values]}` becomes one arm for each combination."""
+    try:
+        given = yaml.safe_load(path.read_bytes())
+        arms = {}
+        for name, arm in given["arms"].items():
+            sweep = arm.pop("sweep", {})
+            listed = all(isinstance(values, list) and values for values in sweep.values())
+            require(listed, f"{path}: the sweep of {name} needs a list for each flag, such as {{lr: [1e-4, 1e-3]}}.")
+            for values in product(*sweep.values()):
+                flags = "".join(f" --{flag} {value}" for flag, value in zip(sweep, values, strict=True))
+                changes = {"run": arm["run"] + flags, "label": arm.get("label") and arm["label"] + flags}
+                arms["-".join([name, *map(str, values)])] = Arm(**arm | changes)
+        claims = [Claim(**claim) for claim in given.get("claims", [])]
+        gap_test = GapTest(**given["gap_test"]) if "gap_test" in given else None
+        experiment = Experiment(**given | {"arms": arms, "claims": claims, "gap_test": gap_test})
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is not an experiment ({type(error).__name__}: {error}). See lab/gats.yaml.") from None
+
+    earlier: dict[str, int] = {}
+    for name, arm in arms.items():
+        require(type(arm.repeats) is int and arm.repeats > 0, f"{path}: the repeats of {name} must be 1 or more.")
+        require(Template(experiment.command(name)).is_valid(), f"{path}: {name} has a stray $.")
+        for need in experiment.needs(name):
+            require(
+                earlier.get(need, 0) >= arm.repeats, f"{path}: {name} needs an earlier arm {need}, repeated as often."
+            )
+        earlier[name] = arm.repeats
+    require(all(isinstance(claim.by, int | float | None) for claim in claims), f"{path}: `by` must be a number.")
+    if gap_test:
+        paired = isinstance(gap_test.pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in gap_test.pairs)
+        require(paired and len(gap_test.pairs) > 1, f"{path}: the gap test needs two or more pairs of arms.")
+    named = [name for claim in claims for name in (claim.arm, claim.above)]
+    named += [gap_test.teacher, *(name for pair in gap_test.pairs for name in pair)] if gap_test else []
+    require(set(named) <= set(arms), f"{path} names arms that it does not have: {sorted(set(named) - set(arms))}.")
+    return experiment
+
+
+def run_all(experiment: Experiment, out: Path, jobs: int, repeats: int | None = None) -> list[Record]:
+    """Run what is not finished in `out`, `jobs` at a time. One run's failure stops only those that need it."""
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # for the runs: one CPU core each
+    _PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
+    runs: dict[tuple[str, int], Future[Record]] = {}
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        for name, arm in experiment.arms.items():
+            for n in range(1, min(arm.repeats, repeats or arm.repeats) + 1):
+                needs = {need: runs[need, n] for need in experiment.needs(name)}
+                runs[name, n] = pool.submit(_run, name, n, experiment.command(name), needs, out)
+        errors = [str(error) for run in runs.values() if isinstance(error := run.exception(), UsageError)]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    require(not errors, "\n".join([*dict.fromkeys(errors), "Finished runs are kept."]))
+    return [run.result() for run in runs.values()]
+
+
+def _run(arm: str, n: int, command: str, needs: dict[str, Future[Record]], out: Path) -> Record:
+    started_from = {name: digest for need in needs.values() for name, digest in need.result()["models"].items()}
+    run, folders = out / f"{arm}-{n}", {need: out / f"{need}-{n}" for need in needs}
+    _check_origin(run, command, folders)
+    if not (run / "result.json").is_file():
+        arguments = [Template(word).substitute(folders, n=n) for word in shlex.split(command)]
+        _launch([*arguments, "--out", str(run)], out / f"{run.name}.log")
+    if (run / "start").is_dir():
+        started_from[folder.read_config(run)["student"]] = models.fingerprint(run / "start")
+    return {"arm": arm, "n": n, "command": command, "models": started_from, **_outcome(run)}
+
+
+def _check_origin(run: Path, command: str, needs: dict[str, Path]) -> None:
+    """Note what a run is made from, so that it is not taken for current after its command or its teacher changed."""
+    origin = json.dumps([command, {need: models.fingerprint(path / "model") for need, path in needs.items()}])
+    note = run.parent / f"{run.name}.origin"
+    if run.exists():
+        same = note.is_file() and note.read_text() == origin
+        require(same, f"{run} was made by another command or from other runs. Delete it, or give another --out.")
+    else:
+        note.write_text(origin)
+
+
+def _outcome(run: Path) -> Record:
+    config, result = folder.read_config(run), folder.read_result(run)
+    metrics = folder.read_lines(run / "metrics.jsonl")
+    require("test" in result["final"], f"{run} was not evaluated on a split named test, which every arm must be.")
+    return {
+        "before": result["before"]["test"],
+        "final": result["final"]["test"],
+        "rollouts": config["updates"] * config["tasks_per_update"] * config["group_size"],
+        **{name: round(sum(line[name] for line in metrics), 1) for name in ("seconds", "env_steps")},
+        "events": {line["event"]: line["update"] for line in metrics if line["event"]},
+        "curve": [round(100 * (line["success"] or 0)) for line in metrics],  # training success, in points
+    }
+
+
+def _launch(arguments: list[str], log: Path) -> None:
+    process = _PROCESSES.Process(target=_python_m, args=(arguments, log))
+    with _ONE_AT_A_TIME:
+        print(shlex.join(["python", "-m", *arguments]), flush=True)
+        process.start()
+    status = None
+    while status is None:
+        time.sleep(0.1)
+        with _ONE_AT_A_TIME:
+            status = process.exitcode
+    if status != 0:
+        cause = [line for line in log.read_text(errors="replace").splitlines() if line.startswith("error:")]
+        raise UsageError(" ".join([f"{arguments[-1]} ended with status {status}. See {log}.", *cause]))
+
+
+def _python_m(arguments: list[str], log: Path) -> None:
+    """What `python -m ARGUMENTS > LOG 2>&1` does."""
+    with log.open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.argv = arguments
+    runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)

@@ -1,0 +1,152 @@
+"""From an experiment's records to its table and figure. All success is in points, on the test split."""
+
+import math
+from pathlib import Path
+from statistics import fmean, median, stdev
+from typing import Any
+
+import numpy as np
+
+from common import models
+from lab.experiment import Experiment, GapTest, Record
+
+_NOTES = """
+Differences are in points, paired by repeat. Seconds are of training on one core, without start-up and evaluation.
+A claim *holds* if its mean meets the target and its interval lies above 0. It *does not hold* if its interval lies
+below the target. Otherwise it is *unclear*."""
+
+
+def interval(values: list[float]) -> tuple[float, float, float]:
+    """The mean, and the ends of its 95% interval by Student's t. One value bounds nothing."""
+    count, centre = len(values), fmean(values)
+    radius = _t_quantile(count - 1) * stdev(values) / math.sqrt(count) if count > 1 else math.inf
+    return centre, centre - radius, centre + radius
+
+
+def verdict(differences: list[float], target: float) -> str:
+    centre, low, high = interval(differences)
+    return "holds" if centre >= target and low > 0 else "does not hold" if high < target else "unclear"
+
+
+def table(experiment: Experiment, records: list[Record]) -> str:
+    lines = [f"# {experiment.title}", "", *_provenance(records), ""]
+    lines += ["| arm | runs | test success, % (95% interval) | rollouts | seconds | events |", "|---" * 6 + "|"]
+    for name, arm in experiment.arms.items():
+        if arm.label:
+            runs = _runs(records, name)
+            rollouts, seconds = (fmean(run[cost] for run in runs) for cost in ("rollouts", "seconds"))
+            success = _shown([100 * run["final"] for run in runs], ".1f")
+            lines.append(
+                f"| {arm.label} | {len(runs)} | {success} | {rollouts:,.0f} | {seconds:.0f} | {_events(runs)} |"
+            )
+
+    claims = [(claim.text, _paired(records, claim.arm, claim.above), claim.by, ".1f") for claim in experiment.claims]
+    if gap_test := experiment.gap_test:
+        leads, gains = _gap_points(gap_test, records)
+        slopes = [_slope(lead, gain) for lead, gain in zip(leads.T, gains.T, strict=True)]
+        claims.append((f"{gap_test.text} (the slope of gain against lead)", slopes, 0, ".2f"))
+    if claims:
+        lines += ["", "| claim | pairs | difference (95% interval) | target | verdict |", "|---" * 5 + "|"]
+    for text, differences, target, digits in claims:
+        judged = "| | as measured |" if target is None else f"| {target:g} | **{verdict(differences, target)}** |"
+        lines.append(f"| {text} | {len(differences)} | {_shown(differences, '+' + digits)} {judged}")
+    if gap_test:
+        lines += ["", "| checkpoint | the teacher's lead | gain from the teacher |", "|---" * 3 + "|"]
+        for number, points in enumerate(zip(leads.tolist(), gains.tolist(), strict=True), 1):
+            lines.append(f"| {number} | {_shown(points[0], '+.1f')} | {_shown(points[1], '+.1f')} |")
+    return "\n".join(lines + [_NOTES] * bool(claims)) + "\n"
+
+
+def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
+    """Training curves, each run's final success, and the gap test if there is one."""
+    from matplotlib.figure import Figure
+
+    count = 3 if experiment.gap_test else 2
+    figure = Figure(figsize=(4.6 * count, 4), layout="constrained")
+    curves, finals, *rest = figure.subplots(1, count)
+    shown = {name: arm for name, arm in experiment.arms.items() if arm.label}
+    for row, (name, arm) in enumerate(shown.items()):
+        runs, colour = _runs(records, name), f"C{row}"
+        if arm.plot:
+            curve = np.mean([run["curve"] for run in runs], 0)
+            curves.plot(range(1, len(curve) + 1), curve, color=colour, label=arm.label, linewidth=1.2)
+        values = [100 * run["final"] for run in runs]
+        finals.plot(values, [row] * len(values), ".", color=colour, alpha=0.4)
+        finals.errorbar(fmean(values), row, xerr=_radius(values), fmt="o", color=colour, capsize=3)
+    curves.set(xlabel="update", ylabel="training success, %", ylim=(0, 100), title="Mean over runs")
+    if curves.lines:
+        curves.legend(loc="upper left", fontsize="small")
+    finals.set(xlabel="final test success, %", xlim=(0, 100), title="Each run, and the 95% interval")
+    finals.set_yticks(range(len(shown)), [arm.label for arm in shown.values()], fontsize="small")
+    finals.invert_yaxis()
+    if experiment.gap_test:
+        _draw_gap_test(rest[0], *_gap_points(experiment.gap_test, records))
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=100)
+
+
+def _draw_gap_test(axes: Any, leads: np.ndarray, gains: np.ndarray) -> None:
+    axes.axhline(0, color="black", linewidth=0.8)
+    axes.plot(leads.ravel(), gains.ravel(), ".", color="C0", alpha=0.4)
+    axes.errorbar(leads.mean(1), gains.mean(1), [_radius(row) for row in gains.tolist()], fmt="o-", capsize=3)
+    axes.set(xlabel="the teacher's lead, points", ylabel="gain from the teacher, points", title="The gap test")
+    axes.invert_xaxis()  # training goes from left to right
+
+
+def _gap_points(test: GapTest, records: list[Record]) -> tuple[np.ndarray, np.ndarray]:
+    """The teacher's lead over each checkpoint, and what distilling from it gained: (checkpoints, repeats) each."""
+    count = min(len(_runs(records, arm)) for pair in test.pairs for arm in [test.teacher, *pair])
+
+    def points(arm: str, when: str) -> np.ndarray:
+        return np.array([100 * run[when] for run in _runs(records, arm)[:count]])
+
+    leads = [points(test.teacher, "final") - points(taught, "before") for taught, _ in test.pairs]
+    gains = [points(taught, "final") - points(alone, "final") for taught, alone in test.pairs]
+    return np.array(leads), np.array(gains)
+
+
+def _slope(x: np.ndarray, y: np.ndarray) -> float:
+    return float(np.cov(x, y)[0, 1] / x.var(ddof=1)) if np.ptp(x) else 0.0
+
+
+def _runs(records: list[Record], arm: str) -> list[Record]:
+    return sorted((record for record in records if record["arm"] == arm), key=lambda record: record["n"])
+
+
+def _paired(records: list[Record], arm: str, other: str) -> list[float]:
+    theirs = {run["n"]: run["final"] for run in _runs(records, other)}
+    return [100 * (run["final"] - theirs[run["n"]]) for run in _runs(records, arm) if run["n"] in theirs]
+
+
+def _provenance(records: list[Record]) -> list[str]:
+    used = sorted({pair for record in records for pair in record["models"].items()})
+    lines = ["Started from " + " and ".join(f"`{name}` {digest}" for name, digest in used) + "."] if used else []
+    for name, digest in used:
+        if digest != (present := models.fingerprint(models.resolve(name))):
+            lines.append(f"**Made with an older `{name}`:** the one that is shipped now is {present}.")
+    return lines
+
+
+def _events(runs: list[Record]) -> str:
+    texts = []
+    for event in sorted({event for run in runs for event in run["events"]}):
+        updates = [run["events"][event] for run in runs if event in run["events"]]
+        texts.append(f"{event} in {len(updates)}, at update {median(updates):g} (median)")
+    return "; ".join(texts)
+
+
+def _shown(values: list[float], form: str) -> str:
+    centre, low, high = interval(values)
+    return f"{centre:{form}} ({low:{form}} to {high:{form}})" if len(values) > 1 else f"{centre:{form}}"
+
+
+def _radius(values: list[float]) -> float:
+    return interval(values)[2] - fmean(values) if len(values) > 1 else 0.0
+
+
+def _t_quantile(freedom: int) -> float:
+    """The 97.5% point. With t = sqrt(freedom) tan(angle), the angle's density goes as cos(angle)^(freedom - 1)."""
+    angles = np.linspace(0, math.pi / 2, 200_001)
+    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles[1:]))
