@@ -75,7 +75,7 @@ LAPTOP = {
     "tasks_per_update": 4,
     "max_new_tokens": 6,
     "history": "all",
-    "lr": 7e-4,
+    "lr": 8e-4,
     "minibatch_turns": 1024,
     "gradient_checkpointing": False,
     "parallel_episodes": 256,

@@ -61,26 +61,26 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     """Training curves, each run's final success, and the gap test if there is one."""
     from matplotlib.figure import Figure
 
-    count = 3 if experiment.gap_test else 2
-    figure = Figure(figsize=(4.6 * count, 4), layout="constrained")
-    curves, finals, *rest = figure.subplots(1, count)
     shown = {name: arm for name, arm in experiment.arms.items() if arm.label}
+    names = ["curves"] * any(arm.plot for arm in shown.values()) + ["finals"] + ["gap"] * bool(experiment.gap_test)
+    figure = Figure(figsize=(1 + 4.3 * len(names), max(4, 0.22 * len(shown))), layout="constrained")
+    panels = {name: figure.add_subplot(1, len(names), i) for i, name in enumerate(names, 1)}
+    finals = panels["finals"]
     for row, (name, arm) in enumerate(shown.items()):
         runs, colour = _runs(records, name), f"C{row}"
-        if arm.plot:
-            curve = np.mean([run["curve"] for run in runs], 0)
-            curves.plot(range(1, len(curve) + 1), curve, color=colour, label=arm.label, linewidth=1.2)
         values = [100 * run["final"] for run in runs]
         finals.plot(values, [row] * len(values), ".", color=colour, alpha=0.4)
         finals.errorbar(fmean(values), row, xerr=_radius(values), fmt="o", color=colour, capsize=3)
-    curves.set(xlabel="update", ylabel="training success, %", ylim=(0, 100), title="Mean over runs")
-    if curves.lines:
-        curves.legend(loc="upper left", fontsize="small")
+        if arm.plot:
+            curve = np.mean([run["curve"] for run in runs], 0)
+            panels["curves"].plot(range(1, len(curve) + 1), curve, color=colour, label=arm.label, linewidth=1.2)
+            panels["curves"].set(xlabel="update", ylabel="training success, %", ylim=(0, 100), title="Mean over runs")
+            panels["curves"].legend(loc="upper left", fontsize="small")
     finals.set(xlabel="final test success, %", xlim=(0, 100), title="Each run, and the 95% interval")
-    finals.set_yticks(range(len(shown)), [arm.label for arm in shown.values()], fontsize="small")
+    finals.set_yticks(range(len(shown)), [str(arm.label) for arm in shown.values()], fontsize="small")
     finals.invert_yaxis()
     if experiment.gap_test:
-        _draw_gap_test(rest[0], *_gap_points(experiment.gap_test, records))
+        _draw_gap_test(panels["gap"], *_gap_points(experiment.gap_test, records))
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)

@@ -201,7 +201,7 @@ def test_bad_input_ends_in_a_short_message_before_any_training(
 ):
     monkeypatch.chdir(tmp_path)
     Path("typo.yaml").write_text("learning_rate: 1")
-    Path("blank.yaml").write_text("seed:")
+    Path("blank.yaml").write_text("seed:\nupdates: 1\n")
     Path("foreign").mkdir()
     Path("foreign/config.yaml").write_text("[")
     Path("full").mkdir()
