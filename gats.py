@@ -167,23 +167,22 @@ def atod_turn_weights(divergence: Tensor, entropy: Tensor) -> Tensor:
     return 1 - (1 - scaled(divergence)) * (1 - scaled(entropy))
 
 
-def teacher_gains(
+def turn_weights(
     schedule: str, episodes: list[Episode], teacher_logprobs: dict[Turn, Tensor], old_logprobs: dict[Turn, Tensor]
-) -> dict[Turn, Tensor]:
-    """g for every sampled token: how much likelier the teacher finds it. SOD and ATOD also weigh each turn."""
-    gains = {turn: teacher_logprobs[turn] - old_logprobs[turn] for turn in old_logprobs}
-    if schedule in ("sod", "atod"):
-        for turns in (episode.turns for episode in episodes if episode.turns):
-            divergence = torch.stack([gains[turn].abs().mean() for turn in turns])
-            entropy = torch.stack([-old_logprobs[turn].mean() for turn in turns])
-            weights = sod_turn_weights(divergence) if schedule == "sod" else atod_turn_weights(divergence, entropy)
-            gains |= {turn: weight * gains[turn] for turn, weight in zip(turns, weights, strict=True)}
-    return gains
+) -> dict[Turn, float]:
+    """What SOD or ATOD multiplies each turn's g by."""
+    weights: dict[Turn, float] = {}
+    for turns in (episode.turns for episode in episodes if episode.turns):
+        divergence = torch.stack([(teacher_logprobs[turn] - old_logprobs[turn]).abs().mean() for turn in turns])
+        entropy = torch.stack([-old_logprobs[turn].mean() for turn in turns])
+        values = sod_turn_weights(divergence) if schedule == "sod" else atod_turn_weights(divergence, entropy)
+        weights |= zip(turns, values.tolist(), strict=True)
+    return weights
 
 
-def teacher_kl(teacher_logprobs: dict[Turn, Tensor], old_logprobs: dict[Turn, Tensor]) -> float | None:
-    """The mean of -g, which estimates KL(student || teacher) for one token."""
-    losses = [old_logprobs[turn] - teacher_logprobs[turn] for turn in old_logprobs]
+def teacher_kl(teacher_logprobs: dict[Turn, Tensor]) -> float | None:
+    """KL(student || teacher) for one token, estimated from the sampled ones."""
+    losses = [torch.tensor(turn.logprobs) - logprobs for turn, logprobs in teacher_logprobs.items()]
     return torch.cat(losses).mean().item() if losses else None
 
 
@@ -242,29 +241,27 @@ def train(cfg: Config) -> None:
             groups = player.play(run.tasks(update), cfg.group_size, update)
             episodes = flatten(groups)
             advantages = group_advantages(groups, cfg.invalid_penalty)
-            old_logprobs = student.score(episodes)
-            teacher_logprobs = teacher.score(episodes) if teacher else old_logprobs  # without a teacher, g is 0
-            gains = teacher_gains(cfg.schedule, episodes, teacher_logprobs, old_logprobs)
+            teacher_logprobs = teacher.score(episodes) if teacher else {}
+            trust = dict.fromkeys(advantages, 1.0)
+            if cfg.schedule in ("sod", "atod"):
+                trust = turn_weights(cfg.schedule, episodes, teacher_logprobs, student.score(episodes))
 
-            for minibatch in student.minibatches(episodes):  # split over all ranks; one optimiser step each
-                for batch in minibatch:  # packed; equal in number on every rank
-                    ratio = (student.logprobs(batch) - batch.per_token(old_logprobs)).exp()  # (reply tokens,)
-                    loss = token_loss(cfg, update, weight, ratio, batch.per_token(advantages), batch.per_token(gains))
+            # One optimiser step each, split over all ranks. Without a teacher, turns of advantage 0 are skipped.
+            for minibatch in student.minibatches(episodes, None if teacher else advantages):
+                for batch in minibatch:
+                    logprobs, old_logprobs = student.new_and_old_logprobs(batch)  # (reply tokens,)
+                    ratio = (logprobs - old_logprobs).exp()
+                    gain = batch.per_token(teacher_logprobs) - old_logprobs if teacher else 0.0  # g
+                    advantage = batch.per_token(advantages)
+                    loss = token_loss(cfg, update, weight, ratio, advantage, batch.per_token(trust) * gain)
                     clipped = (ratio - 1).abs() > cfg.clip
                     student.backward(batch.episode_mean(loss), clip_fraction=batch.token_mean(clipped))
                 student.step()
 
             progress.record(success_rate(episodes), cfg.window)  # only now: the weight lags by one update
-            kl = teacher_kl(teacher_logprobs, old_logprobs) if teacher else None
             event = "teacher withdrawn" if update == progress.withdrawn_at else None
-            run.log(
-                episodes,
-                old_logprobs,
-                event,
-                teacher_weight=weight,
-                teacher_kl=kl,
-                teacher_success=progress.teacher_score,
-            )
+            kl, score = teacher_kl(teacher_logprobs), progress.teacher_score
+            run.log(episodes, event, teacher_weight=weight, teacher_kl=kl, teacher_success=score)
         run.finish(teacher=progress.teacher, teacher_score=progress.teacher_score, withdrawn_at=progress.withdrawn_at)
 
 

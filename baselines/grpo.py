@@ -77,18 +77,17 @@ def train(cfg: Config) -> None:
             groups = player.play(run.tasks(update), cfg.group_size, update)
             episodes = flatten(groups)
             advantages = group_advantages(groups, cfg.invalid_penalty)
-            old_logprobs = student.score(episodes)
 
-            for minibatch in student.minibatches(episodes):  # split over all ranks; one optimiser step each
-                for batch in minibatch:  # packed; equal in number on every rank
-                    ratio = (student.logprobs(batch) - batch.per_token(old_logprobs)).exp()  # (reply tokens,)
+            for minibatch in student.minibatches(episodes, advantages):  # split over all ranks; one optimiser step each
+                for batch in minibatch:  # packed, without the turns whose advantage is 0
+                    logprobs, old_logprobs = student.new_and_old_logprobs(batch)  # (reply tokens,)
+                    ratio = (logprobs - old_logprobs).exp()
                     loss = grpo_loss(ratio, batch.per_token(advantages), cfg.clip)
-                    student.backward(
-                        batch.episode_mean(loss), clip_fraction=batch.token_mean((ratio - 1).abs() > cfg.clip)
-                    )
+                    clipped = (ratio - 1).abs() > cfg.clip
+                    student.backward(batch.episode_mean(loss), clip_fraction=batch.token_mean(clipped))
                 student.step()
 
-            run.log(episodes, old_logprobs)
+            run.log(episodes)
         run.finish()
 
 

@@ -71,7 +71,7 @@ def train(cfg: Config) -> None:
                 for batch in minibatch:
                     student.backward(batch.token_mean(-student.logprobs(batch)))
                 student.step()
-            run.log(episodes, None, expert_success=success_rate(episodes))
+            run.log(episodes, expert_success=success_rate(episodes))
 
         episodes = flatten(player.play(run.sample_tasks("train", cfg.score_tasks), 1, "train_success"))
         ranks.say(f"train: success {success_rate(episodes):.1%} ({len(episodes)} episodes)")

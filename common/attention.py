@@ -3,7 +3,9 @@
 Both the packed training pass and the transformers sampler use it, by passing `attend=` to the model.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -16,69 +18,89 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from common import ranks
+from common.episodes import shared_length
 
 # (layer, query, key, value, scale) -> output. Each tensor is (1, heads, tokens, head width).
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 
-_SHORT = 128  # tokens; up to here, a call for each sequence costs more than padding them all into one
+# Rough costs, in units of one query meeting one key. They decide only how sequences are grouped, never the result.
+_CALL_COST = 4000 if ranks.DEVICE.type == "cpu" else 200_000
+_KEY_COST = 16  # of fetching one
+_LONG = int(_CALL_COST**0.5)  # two sequences with this many tokens of their own never share a call
 
 
-def along_paths(new_lengths: list[int], paths: Sequence[Sequence[int]]) -> Attend:
+def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
     """Causal attention within each of many sequences, so the cost does not grow with the square of their sum.
 
     The keys and values of sequence i lie at `paths[i]`. The queries are those of its last `new_lengths[i]` tokens,
-    sequence after sequence.
+    sequence after sequence. Neighbours that are short, or share most of their path, go into one masked call.
     """
-    return _padded(new_lengths, paths) if max(map(len, paths)) <= _SHORT else _one_by_one(new_lengths, paths)
-
-
-def _one_by_one(new_lengths: list[int], paths: Sequence[Sequence[int]]) -> Attend:
-    scattered = not all(isinstance(path, range) for path in paths)
-    visible = _flat(paths) if scattered else None
-
-    def split(states: Tensor) -> Sequence[Tensor]:
-        if visible is None:
-            return [states[:, :, path[0] : path[-1] + 1] for path in paths]  # no copy
-        return states.index_select(2, visible).split([len(path) for path in paths], 2)
+    blocks = _blocks(new_lengths, paths)
+    places = _flat([block.places for block in blocks]).to(ranks.DEVICE)
+    queries, keys = [block.queries for block in blocks], [len(block.places) for block in blocks]
+    mask = cache(_mask)  # one serves all layers
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        parts = zip(query.split(new_lengths, 2), split(key), split(value), strict=True)
-        return torch.cat([_causal(*part, scale) for part in parts], 2)
+        key, value = (
+            states[0].transpose(0, 1).index_select(0, places).transpose(0, 1)[None] for states in (key, value)
+        )
+        heads, key_heads, outputs = query.shape[1], key.shape[1], []
+        for block, q, k, v in zip(
+            blocks, query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True
+        ):
+            if len(block.paths) == 1 and block.queries > 1:  # needs no mask of ours, so a GPU can use flash attention
+                causal = causal_lower_right(q.shape[2], k.shape[2])
+                outputs.append(F.scaled_dot_product_attention(q, k, v, causal, scale=scale, enable_gqa=True))
+            else:  # the heads that share a key head pass for more of its queries, so its keys are read only once
+                seen = mask(block, heads // key_heads, q.dtype) if block.queries > 1 else None
+                output = F.scaled_dot_product_attention(
+                    q.reshape(1, key_heads, -1, q.shape[3]), k, v, seen, scale=scale
+                )
+                outputs.append(output.reshape(1, heads, block.queries, -1))
+        return torch.cat([output.transpose(1, 2) for output in outputs], 1).transpose(1, 2)
 
     return attend
 
 
-def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Attention for the last tokens of one sequence, given the keys and values of all of it."""
-    if query.shape[2] == 1:  # the heads that share a key head pass for its queries, so the keys are read only once
-        grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
-        return F.scaled_dot_product_attention(grouped, key, value, scale=scale).reshape(1, query.shape[1], 1, -1)
-    mask = causal_lower_right(query.shape[2], key.shape[2])
-    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+@dataclass(eq=False)
+class _Block:
+    """Sequences that are attended to in one call."""
+
+    places: list[int] = field(default_factory=list)  # of its keys, with those that neighbours share listed once
+    paths: list[list[int]] = field(default_factory=list)  # each sequence, as indices into `places`
+    new_lengths: list[int] = field(default_factory=list)
+    queries: int = 0
 
 
-def _padded(new_lengths: list[int], paths: Sequence[Sequence[int]]) -> Attend:
-    new, lengths = (torch.tensor(n, device=ranks.DEVICE)[:, None] for n in (new_lengths, [len(p) for p in paths]))
-    rows, columns = (torch.arange(int(n.max()), device=ranks.DEVICE) for n in (new, lengths))
-    asking = new.cumsum(0) - new + rows.minimum(new - 1)  # (sequences, rows); padding repeats the last query
-    visible = _flat(paths)[lengths.cumsum(0) - lengths + columns.minimum(lengths - 1)]  # (sequences, columns)
-    mask = (columns <= (lengths - new + rows)[..., None])[:, None]  # (sequences, 1, rows, columns)
-    real = (rows < new).flatten().nonzero()[:, 0]
-
-    def take(states: Tensor, places: Tensor) -> Tensor:
-        by_token = states[0].transpose(0, 1).index_select(0, places.flatten())
-        return by_token.unflatten(0, places.shape).transpose(1, 2)  # (sequences, heads, tokens, head width)
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        parts = take(query, asking), take(key, visible), take(value, visible)
-        output = F.scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=True)
-        return output.transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
-
-    return attend
+def _blocks(new_lengths: list[int], paths: list[list[int]]) -> list[_Block]:
+    blocks: list[_Block] = []
+    for new, path, before in zip(new_lengths, paths, [[], *paths], strict=False):
+        shared, block = shared_length(before, path), blocks[-1] if blocks else _Block()
+        masked_pairs = block.queries * (len(path) - shared) + new * (len(block.places) - shared)
+        if not blocks or masked_pairs > _CALL_COST + _KEY_COST * shared:  # joining would waste more than it saves
+            blocks.append(block := _Block())
+            shared = 0
+        own = range(len(block.places), len(block.places) + len(path) - shared)
+        block.paths.append([*(block.paths[-1][:shared] if shared else []), *own])
+        block.places += path[shared:]
+        block.new_lengths.append(new)
+        block.queries += new
+    return blocks
 
 
-def _flat(paths: Sequence[Sequence[int]]) -> Tensor:
-    return torch.from_numpy(np.fromiter(chain.from_iterable(paths), np.int64)).to(ranks.DEVICE)
+def _mask(block: _Block, repeats: int, dtype: torch.dtype) -> Tensor:
+    """0 where a query sees a key and -inf where not: (repeats x queries, keys)."""
+    lengths, new = np.array([len(path) for path in block.paths]), np.array(block.new_lengths)
+    depth = np.full((len(lengths), len(block.places)), lengths.max())  # of each key in each sequence that has it
+    for row, path in zip(depth, block.paths, strict=True):
+        row[path] = np.arange(len(path))
+    query_depth = np.arange(block.queries) + np.repeat(lengths - new.cumsum(), new)
+    hidden = torch.from_numpy(np.repeat(depth, new, 0) > query_depth[:, None]).to(ranks.DEVICE)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf).repeat(repeats, 1)
+
+
+def _flat(lists: list[list[int]]) -> Tensor:
+    return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64))
 
 
 def is_plain(model: PreTrainedModel) -> bool:

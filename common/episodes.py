@@ -1,6 +1,7 @@
 """What a rollout leaves behind, and the figures that describe a list of them."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
@@ -33,6 +34,11 @@ def flatten(groups: list[list[Episode]]) -> list[Episode]:
 
 def turns_of(episodes: list[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of the longest common prefix."""
+    return bisect_left(range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1])
 
 
 def success_rate(episodes: list[Episode]) -> float:

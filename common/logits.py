@@ -5,12 +5,11 @@ Logits are made for a few tokens at a time, reduced to one number a token, and m
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 _CHUNK_LOGITS = 2**25  # 128 MB in fp32: 220 tokens of Qwen's vocabulary
 
@@ -26,20 +25,20 @@ class Prediction:
     scale: float = 1.0  # some architectures scale their logits
     cap: float | None = None  # and some squash them
 
-    def _log_softmax(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.weight, self.bias).float()
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.weight, self.bias)
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
         if self.cap:
-            return (torch.tanh(logits * (self.scale / self.cap)) * (self.cap / self.temperature)).log_softmax(-1)
-        return (logits * (self.scale / self.temperature)).log_softmax(-1)
+            logits = torch.tanh(logits.float() * (self.scale / self.cap)) * (self.cap / self.temperature)
+        elif self.scale != self.temperature:
+            logits = logits.float() * (self.scale / self.temperature)
+        return logits.log_softmax(-1, dtype=torch.float32)
 
 
 def token_logprobs(prediction: Prediction, targets: Tensor) -> Tensor:
     """log p(target), as (reply tokens,)."""
-
-    def chunk(hidden: Tensor, ids: Tensor) -> Tensor:
-        return prediction._log_softmax(hidden).gather(1, ids[:, None])[:, 0]
-
-    return _in_chunks(chunk, len(prediction.weight), prediction.hidden, targets)
+    return _in_chunks(prediction, lambda logprobs, chunk: logprobs.gather(1, targets[chunk, None])[:, 0], _CHUNK_LOGITS)
 
 
 def sampled_kl(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
@@ -59,17 +58,16 @@ def token_kl(
     if direction not in ("forward", "reverse"):
         raise ValueError(f"direction must be 'forward' or 'reverse', not {direction!r}")
 
-    def chunk(teacher_hidden: Tensor, student_hidden: Tensor) -> Tensor:
+    def reduce(learned: Tensor, chunk: slice) -> Tensor:
         with torch.no_grad():
-            taught = teacher._log_softmax(teacher_hidden)  # (tokens, vocabulary)
-        learned = student._log_softmax(student_hidden)
+            taught = teacher._log_softmax(teacher._logits(teacher.hidden[chunk]))  # (tokens, vocabulary)
         if top_k is not None and top_k < taught.shape[1]:
             kept = taught.topk(top_k).indices
             taught, learned = _with_tail(taught, kept), _with_tail(learned, kept)  # (tokens, k + 1)
         log_p, log_q = (taught, learned) if direction == "forward" else (learned, taught)
         return (log_p.exp() * (log_p - log_q)).sum(1)
 
-    return _in_chunks(chunk, len(student.weight), teacher.hidden.detach(), student.hidden)
+    return _in_chunks(student, reduce, _CHUNK_LOGITS // 2)  # two models' logits
 
 
 def _with_tail(logprobs: Tensor, kept: Tensor) -> Tensor:
@@ -77,7 +75,40 @@ def _with_tail(logprobs: Tensor, kept: Tensor) -> Tensor:
     return torch.cat([logprobs.gather(1, kept), tail], 1)
 
 
-def _in_chunks(function: Callable[..., Tensor], vocabulary: int, *tensors: Tensor) -> Tensor:
+def _in_chunks(prediction: Prediction, reduce: Callable[[Tensor, slice], Tensor], logits: int) -> Tensor:
+    """`reduce` takes the log-probabilities of a chunk of tokens, (tokens, vocabulary), to one number a token."""
+    size = max(logits // len(prediction.weight), 1)
     # With no tokens there is still one chunk, so that the head gets a (zero) gradient on every rank.
-    chunks = zip(*(tensor.split(max(_CHUNK_LOGITS // vocabulary, 1)) for tensor in tensors), strict=True)
-    return torch.cat([checkpoint(function, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
+    chunks = [slice(start, start + size) for start in range(0, max(len(prediction.hidden), 1), size)]
+    return _Chunked.apply(prediction.hidden, prediction.weight, prediction.bias, prediction, reduce, chunks)
+
+
+class _Chunked(torch.autograd.Function):
+    """Checkpointing each chunk would do the same, but would make a gradient the size of the head for each."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *job: Any) -> Tensor:
+        ctx.job = prediction, reduce, chunks = job
+        return torch.cat([reduce(prediction._log_softmax(prediction._logits(hidden[c])), c) for c in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        prediction, reduce, chunks = ctx.job
+        del ctx.job  # a loss that is kept must not keep the head's copy
+        leaves = prediction.hidden, prediction.weight, prediction.bias
+        to_hidden, to_weight, to_bias = (
+            torch.zeros_like(leaf) if needed else None
+            for leaf, needed in zip(leaves, ctx.needs_input_grad, strict=False)
+        )
+        for chunk in chunks:
+            logits = prediction._logits(prediction.hidden[chunk]).requires_grad_()
+            with torch.enable_grad():
+                values = reduce(prediction._log_softmax(logits), chunk)
+            (to_logits,) = torch.autograd.grad(values, logits, outer[0][chunk])  # (tokens, vocabulary)
+            if to_hidden is not None:
+                to_hidden[chunk] = to_logits @ prediction.weight
+            if to_weight is not None:
+                to_weight.addmm_(to_logits.T, prediction.hidden[chunk])
+            if to_bias is not None:
+                to_bias += to_logits.sum(0)
+        return to_hidden, to_weight, to_bias, None, None, None

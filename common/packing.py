@@ -5,7 +5,7 @@ window gives a row a turn. Rows are then padded side by side, or packed as a *tr
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from common import attention, ranks
-from common.episodes import Episode, Turn, turns_of
+from common.episodes import Episode, Turn, shared_length, turns_of
 
 
 @dataclass
@@ -55,11 +55,14 @@ def split_minibatches(episodes: list[Episode], minibatch_turns: int) -> list[lis
     return [episodes[part] for part in _even_parts(sizes, count) if episodes[part]]
 
 
-def pack(episodes: list[Episode], max_tokens: int, tree: bool, votes: float | None = None) -> list[Batch]:
+def pack(
+    episodes: list[Episode], max_tokens: int, tree: bool, votes: float | None = None, skip: Container[Turn] = ()
+) -> list[Batch]:
     """This rank's micro-batches of `episodes`, which every rank must hold in full.
 
     Each rank works out the same plan, and those with less to do get empty batches, because every forward pass is a
-    collective under FSDP. `episode_mean` divides by `votes`, by default the number of episodes.
+    collective under FSDP. `episode_mean` divides by `votes`, by default the number of episodes. The turns in `skip`
+    are left out, but every mean still counts them, as zeros.
     """
     weights: dict[Turn, float] = {}
     played = [episode for episode in episodes if episode.turns]
@@ -68,17 +71,12 @@ def pack(episodes: list[Episode], max_tokens: int, tree: bool, votes: float | No
         weights |= dict.fromkeys(episode.turns, 1 / (tokens * (votes or len(played))))
     total_tokens = max(sum(len(turn.reply) for turn in weights), 1)
 
-    rows = _merge(turns_of(episodes))
+    rows = _merge([turn for turn in turns_of(episodes) if turn not in skip])
     costs = [len(row.tokens) - shared for row, shared in zip(rows, _shared_lengths(rows, tree), strict=True)]
-    plans = [_fill(rows[part], max_tokens, tree) for part in _even_parts(costs, ranks.SIZE)]
+    plans = [(_fill_trees if tree else _fill_rows)(rows[part], max_tokens) for part in _even_parts(costs, ranks.SIZE)]
     own = plans[ranks.RANK]
-    own += [[_Row([0], [])]] * (max(map(len, plans)) - len(own))
+    own += [[_Row([0], [])]] * (max(1, *map(len, plans)) - len(own))
     return [_batch(rows, tree, weights, total_tokens) for rows in own]
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    """The length of the longest common prefix."""
-    return bisect_left(range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1])
 
 
 def _even_parts(sizes: list[int], count: int) -> list[slice]:
@@ -105,17 +103,29 @@ def _shared_lengths(rows: list[_Row], tree: bool) -> list[int]:
     return [shared_length(before.tokens, row.tokens) if tree else 0 for before, row in pairwise([_Row([], []), *rows])]
 
 
-def _fill(rows: list[_Row], max_tokens: int, tree: bool) -> list[list[_Row]]:
-    if not tree:
-        rows = sorted(rows, key=lambda row: -len(row.tokens))  # neighbours of like length need little padding
+def _fill_rows(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
     packs: list[list[_Row]] = []
-    used = max_tokens
-    for row, shared in zip(rows, _shared_lengths(rows, tree), strict=True):
-        used += len((row if tree or not packs else packs[-1][0]).tokens) - shared
-        if used > max_tokens:
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):  # neighbours of like length need little padding
+        if not packs or (len(packs[-1]) + 1) * len(packs[-1][0].tokens) > max_tokens:
             packs.append([])
-            used = len(row.tokens)
         packs[-1].append(row)
+    return packs
+
+
+def _fill_trees(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
+    """A prefix that spans two packs is computed twice, so a pack that is half full ends where least is shared."""
+    shared = [*_shared_lengths(rows, tree=True), 0]
+    packs, start = [], 0
+    while start < len(rows):
+        best, half_full, used = start, False, shared[start]
+        for end in range(start + 1, len(rows) + 1):
+            used += len(rows[end - 1].tokens) - shared[end - 1]
+            if used > max_tokens and best > start:
+                break
+            if not half_full or shared[end] <= shared[best]:
+                best, half_full = end, 2 * used >= max_tokens
+        packs.append(rows[start:best])
+        start = best
     return packs
 
 

@@ -5,9 +5,11 @@ With several ranks, every method here is collective: all ranks call it, with the
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +48,7 @@ class Policy:
         head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
         return Prediction(
             hidden.to(self._dtype),
-            head.weight[: self._vocabulary].to(self._dtype),
+            head.weight.to(self._dtype)[: self._vocabulary],
             None if head.bias is None else head.bias[: self._vocabulary].to(self._dtype),
             self._cfg.temperature,
             scale=(getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1),
@@ -57,22 +59,22 @@ class Policy:
         """Of the sampled tokens, at the training temperature, as (reply tokens,)."""
         return token_logprobs(self.predict(batch), batch.targets)
 
-    @torch.no_grad()
     def score(self, episodes: list[Episode]) -> dict[Turn, Tensor]:
         """The log-probabilities of every turn's reply, without gradients, on the CPU of every rank."""
-        turns = turns_of(episodes)
-        index = {turn: i for i, turn in enumerate(turns)}
-        own: dict[int, list[float]] = {}
-        for batch in pack(episodes, self._cfg.micro_batch_tokens, self._tree):
-            pieces = self.logprobs(batch).cpu().split([len(turn.reply) for turn in batch.turns])
-            own |= {index[turn]: piece.tolist() for turn, piece in zip(batch.turns, pieces, strict=True)}
-        return {turns[i]: torch.tensor(values) for part in ranks.gather(own) for i, values in part.items()}
+        return self._score(turns_of(episodes))
 
     def unload(self) -> None:
         """Give the memory back for good."""
         del self.model, self._body
         gc.collect()  # FSDP's hooks form reference cycles
         torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def _score(self, turns: list[Turn]) -> dict[Turn, Tensor]:
+        own: dict[Turn, Tensor] = {}
+        for batch in pack([Episode("", turns=turns)], self._cfg.micro_batch_tokens, self._tree) if turns else []:
+            own |= _by_turn(batch, self.logprobs(batch))
+        return _from_all_ranks(turns, own)
 
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""
@@ -97,14 +99,21 @@ class Policy:
     @torch.no_grad()
     def _try_tree(self) -> bool:
         """Switch to tree packing if, on this model and device, it gives what plain rows give."""
-        cases = []
-        for length in (8, 130):  # short and long sequences are attended to in different ways
-            words = [1 + i % 8 for i in range(length)]  # for each rank, one prompt with two replies
-            turns = [Turn([rank, *words], [first, 1, 2], []) for rank in range(ranks.SIZE) for first in (9, 10)]
-            cases.append([Episode("", turns=turns)])
-        rows = torch.cat([self.predict(pack(case, 1000, tree=False)[0]).hidden.float() for case in cases])
+        # On each rank: a prompt with two short replies, which share a masked call, and two too long to join anything.
+        turns = [
+            Turn([rank, 1, 2, 3], [first, *(1 + i % 8 for i in range(length))], [])
+            for rank in range(ranks.SIZE)
+            for first, length in [(7, 2), (8, 3), (9, attention._LONG), (10, attention._LONG)]
+        ]
+
+        def hidden(tree: bool) -> Tensor:
+            (batch,) = pack([Episode("", turns=turns)], 10_000, tree)
+            pieces = _by_turn(batch, self.predict(batch).hidden.float())
+            return torch.cat([pieces[turn] for turn in turns if turn in pieces])
+
+        rows = hidden(tree=False)
         attention.flatten(self.model)
-        tree = torch.cat([self.predict(pack(case, 1000, tree=True)[0]).hidden.float() for case in cases])
+        tree = hidden(tree=True)
         tolerance = 0.05 if self._dtype == torch.bfloat16 else 1e-4
         agrees = all(ranks.gather(bool((tree - rows).norm() <= tolerance * rows.norm())))
         attention.flatten(self.model, agrees)
@@ -120,14 +129,38 @@ class Student(Policy):
         self.optimizer = torch.optim.AdamW(self.parameters.values(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
         self._sums: dict[str, float] = defaultdict(float)
         self._steps = 0
+        self._scored: MutableMapping[Turn, Tensor] = WeakKeyDictionary()  # by `score`, with the present weights
+        self._old = _OldPolicy([], [], stepped=True)
 
-    def minibatches(self, episodes: list[Episode]) -> Iterator[list[Batch]]:
-        """For each optimiser step, this rank's micro-batches."""
+    def score(self, episodes: list[Episode]) -> dict[Turn, Tensor]:
+        self._scored.update(logprobs := super().score(episodes))
+        return logprobs
+
+    def minibatches(
+        self, episodes: list[Episode], weights: Mapping[Turn, float] | None = None
+    ) -> Iterator[list[Batch]]:
+        """For each optimiser step, this rank's micro-batches. The present weights become the old policy.
+
+        If a turn's loss is a multiple of its entry in `weights`, pass them: turns at 0 are then not computed.
+        """
+        skip = {turn for turn in turns_of(episodes) if weights is not None and weights[turn] == 0}
+        self._old = _OldPolicy(turns_of(episodes), [turn for turn in turns_of(episodes) if turn not in skip])
         minibatches = split_minibatches(episodes, self._cfg.minibatch_turns)
         for minibatch in minibatches:
             # All divide by their mean size. Otherwise long episodes, of which fewer fit, would each count for more.
             votes = sum(map(len, minibatches)) / len(minibatches)
-            yield pack(minibatch, self._cfg.micro_batch_tokens, self._tree, votes)
+            yield pack(minibatch, self._cfg.micro_batch_tokens, self._tree, votes, skip)
+
+    def new_and_old_logprobs(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`logprobs`, and as constants those of the old policy. Until the first step, they are the same numbers."""
+        logprobs = self.logprobs(batch)
+        if self._old.stepped:
+            if not self._old.wanted:
+                raise RuntimeError("The old policy is gone. Ask for it from the first of `minibatches` on.")
+            return logprobs, batch.per_token(self._old.logprobs)
+        self._old.wanted = True
+        self._old.logprobs |= _by_turn(batch, logprobs.detach())
+        return logprobs, logprobs.detach()
 
     def backward(self, loss: Tensor, **metrics: Tensor) -> None:
         """`loss` and any metrics are this batch's part of a minibatch mean: see `Batch.episode_mean`."""
@@ -136,6 +169,9 @@ class Student(Policy):
             self._sums[name] += value.item()
 
     def step(self) -> None:
+        if not self._old.stepped:
+            self._score_old_policy()
+        self._scored.clear()
         norm = _whole(nn.utils.clip_grad_norm_(self.parameters.values(), self._cfg.max_grad_norm))
         if not norm.isfinite():
             raise FloatingPointError("The gradient is not finite. No step was taken; the last checkpoint is intact.")
@@ -170,11 +206,24 @@ class Student(Policy):
             self.tokenizer.save_pretrained(folder)
         ranks.barrier()
 
+    def _score_old_policy(self) -> None:
+        """Later steps need their turns scored now, and `logprob_gap` needs a few even if none is trained."""
+        old = self._old
+        old.logprobs = _from_all_ranks(old.turns, old.logprobs)
+        old.logprobs |= {turn: self._scored[turn] for turn in old.turns if turn in self._scored}
+        needed = old.trained if old.wanted and old.trained else [turn for turn in old.turns[:2] if turn.logprobs]
+        old.logprobs |= self._score([turn for turn in needed if turn not in old.logprobs])
+        old.stepped = True
+        self._shards()  # drop the gathered copies, which the step would outdate
+
     def _take_metrics(self) -> dict[str, Any]:
         """Means over the optimiser steps since the last call."""
         parts = ranks.gather(dict(self._sums))
         means = {name: sum(part[name] for part in parts) / max(self._steps, 1) for name in self._sums}
-        metrics = {"loss": None, **means, "optimizer_steps": self._steps}
+        gaps = [ours - torch.tensor(turn.logprobs) for turn, ours in self._old.logprobs.items() if turn.logprobs]
+        gap = torch.cat(gaps).abs().mean().item() if gaps else None
+        metrics = {"logprob_gap": gap, "loss": None, **means, "optimizer_steps": self._steps}
+        self._old = _OldPolicy([], [], stepped=True)
         self._sums.clear()
         self._steps = 0
         return metrics
@@ -201,6 +250,17 @@ class Student(Policy):
                     module.training = True  # the layer checkpoints only in this mode; its children stay in eval
 
 
+@dataclass
+class _OldPolicy:
+    """What is known of the student as it was before an update's first step."""
+
+    turns: list[Turn]
+    trained: list[Turn]
+    logprobs: dict[Turn, Tensor] = field(default_factory=dict)
+    wanted: bool = False  # by the method
+    stepped: bool = False
+
+
 class _Body(nn.Module):
     """FSDP's root: a causal model whose forward pass stops before the head."""
 
@@ -210,6 +270,15 @@ class _Body(nn.Module):
 
     def forward(self, **inputs: object) -> Tensor:
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state  # (rows, tokens, width)
+
+
+def _by_turn(batch: Batch, values: Tensor) -> dict[Turn, Tensor]:
+    return dict(zip(batch.turns, values.cpu().split([len(turn.reply) for turn in batch.turns]), strict=True))
+
+
+def _from_all_ranks(turns: list[Turn], own: dict[Turn, Tensor]) -> dict[Turn, Tensor]:
+    parts = ranks.gather({i: own[turn].tolist() for i, turn in enumerate(turns) if turn in own})
+    return {turns[i]: torch.tensor(values) for part in parts for i, values in part.items()}
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from common import charts, checkpoint, folder, models, ranks
 from common.chat import Chat
-from common.episodes import Episode, Turn, flatten, success_rate, summarize, wilson_interval
+from common.episodes import Episode, flatten, success_rate, summarize, turns_of, wilson_interval
 from common.policy import Student
 from common.rollouts import Player
 from common.sampling import Sampler, TransformersSampler
@@ -125,24 +125,13 @@ class Run:
         orders = {epoch: _shuffled(train, f"{self.cfg.seed}/{epoch}") for epoch in dict(places)}
         return [orders[epoch][i] for epoch, i in places]
 
-    def log(
-        self,
-        episodes: list[Episode],
-        old_logprobs: dict[Turn, Tensor] | None,
-        event: str | None = None,
-        **own: float | None,
-    ) -> None:
-        """This update's line. `old_logprobs` are the trainer's before its first step; None if nothing was sampled.
-
-        In curve.png an `event` is a labelled mark, and own metrics named `..._success` are drawn beside success.
-        """
-        line = {"update": self._update, **summarize(episodes), "event": event, "logprob_gap": None, "entropy": None}
-        if old_logprobs is None:
-            line["success"] = line["valid_actions"] = None  # these episodes are not the student's
-        elif old_logprobs:
-            ours = torch.cat(list(old_logprobs.values()))
-            samplers = torch.tensor([logprob for turn in old_logprobs for logprob in turn.logprobs])
-            line |= {"logprob_gap": (ours - samplers).abs().mean().item(), "entropy": -ours.mean().item()}
+    def log(self, episodes: list[Episode], event: str | None = None, **own: float | None) -> None:
+        """This update's line. In curve.png an `event` is a mark, and metrics named `..._success` join success."""
+        sampled = [logprob for turn in turns_of(episodes) for logprob in turn.logprobs]
+        line = {"update": self._update, **summarize(episodes), "event": event}
+        line["entropy"] = -fmean(sampled) if sampled else None
+        if line["env_steps"] and not sampled:
+            line["success"] = line["valid_actions"] = None  # these episodes are an expert's
         line |= {**self._student._take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
         folder.append(self.folder / "metrics.jsonl", line)
         for episode in episodes[:2]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from common import attention, models, ranks
-from common.packing import shared_length
+from common.episodes import shared_length
 from common.settings import Settings
 
 Reply = tuple[list[int], list[float]]  # the sampled ids, and their log-probabilities at the sampling temperature
@@ -44,8 +44,8 @@ class Sampler(Protocol):
 class _Cache:
     """What is kept of one episode from turn to turn."""
 
-    slot: int  # where its keys and values are
     tokens: list[int] = field(default_factory=list)  # those that have been computed
+    path: list[int] = field(default_factory=list)  # the places of their keys and values
     native: Any = None  # the model's own cache instead, if its layers are not plain attention
 
 
@@ -60,7 +60,10 @@ class _Request:
 
 
 class TransformersSampler:
-    """All open requests run as one flat stream of tokens, without padding, and each attends to its own cache."""
+    """All open requests run as one flat stream of tokens, without padding.
+
+    The cache is a prefix tree, so a prefix is computed and stored once, whichever episodes and turns have it.
+    """
 
     def __init__(self, cfg: Settings, vocabulary: int, stop_ids: list[int]) -> None:
         self._cfg, self._vocabulary, self._stop_ids = cfg, vocabulary, stop_ids
@@ -72,22 +75,24 @@ class TransformersSampler:
             attention.flatten(self._model)
         self._caches: dict[int, _Cache] = {}
         self._requests: list[_Request] = []
-        self._slots = self._capacity = 0
-        self._states: dict[int, Tensor] = {}  # by layer: (keys and values, slots, capacity, heads, head width)
+        self._tree: dict[tuple[int, int], int] = {}  # (the place of the token before or -1, a token) -> its place
+        self._free: list[int] = []
+        self._places = 0
+        self._states: dict[int, Tensor] = {}  # by layer: (keys and values, places, heads, head width)
         arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # transformers has renamed it
 
     def wake(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._caches.clear()
+        self.sleep()
         for name, weight in weights:
             self._model.get_parameter(name).data = weight  # no copy: one fp32 process shares the trainer's memory
 
     def submit(self, episode: int, prompt: list[int], temperature: float, seed: int) -> Future[Reply]:
-        cache = self._caches.setdefault(episode, _Cache(episode))
+        cache = self._caches.setdefault(episode, _Cache())
         kept = shared_length(cache.tokens, prompt[:-1])  # the last token runs again, for its logits
         if kept < len(cache.tokens) and not self._flat:
             kept, cache.native = 0, None  # a recurrent state cannot be wound back
-        del cache.tokens[kept:]
+        del cache.tokens[kept:], cache.path[kept:]
         request = _Request(cache, list(prompt), temperature, torch.Generator(ranks.DEVICE).manual_seed(seed))
         self._requests.append(request)
         return request.future
@@ -96,8 +101,10 @@ class TransformersSampler:
     def step(self) -> bool:
         if not self._requests:
             return False
-        requests = self._admit() if self._flat else self._requests
-        logits = self._forward_flat(requests) if self._flat else torch.stack([self._forward_one(r) for r in requests])
+        if self._flat:
+            requests, logits = self._forward_flat()
+        else:
+            requests, logits = self._requests, torch.stack([self._forward_one(request) for request in self._requests])
         temperatures, generators = [r.temperature for r in requests], [r.generator for r in requests]
         draws = _draw(logits[:, : self._vocabulary].float(), temperatures, generators)
         for request, token, logprob in zip(requests, *draws, strict=True):
@@ -113,71 +120,71 @@ class TransformersSampler:
         self._caches.pop(episode, None)
 
     def sleep(self) -> None:
-        self._states, self._slots, self._capacity = {}, 0, 0
+        self._caches, self._tree, self._states, self._free, self._places = {}, {}, {}, [], 0
         for weight in self._model.parameters():
             weight.data = weight.data.new_empty(0)
 
     def close(self) -> None:
         pass
 
-    def _admit(self) -> list[_Request]:
-        """The requests of this step. Of equal first prompts one is computed, and the others copy it a step later."""
-        admitted: list[_Request] = []
-        budget = self._cfg.micro_batch_tokens
-        self._make_room(max(r.cache.slot for r in self._requests) + 1, max(len(r.tokens) for r in self._requests))
-        for request in self._requests:
-            cache, prefix = request.cache, request.tokens[:-1]
-            if not cache.tokens:
-                twins = (other for other in self._caches.values() if other.tokens[: len(prefix)] == prefix)
-                if twin := next(twins, None):
-                    cache.tokens = prefix
-                    for states in self._states.values():
-                        states[:, cache.slot, : len(prefix)] = states[:, twin.slot, : len(prefix)]
-                elif any(other.tokens == request.tokens for other in admitted):
-                    continue
-            new = len(request.tokens) - len(cache.tokens)
-            if new <= budget or not admitted:
-                admitted.append(request)
-                budget -= new
-        return admitted
-
-    def _make_room(self, slots: int, length: int) -> None:
-        """Every slot has room for the longest episode. Growing in large steps keeps copying to a constant a token."""
-        if slots <= self._slots and length <= self._capacity:
-            return
-        if slots > self._slots:
-            self._slots = max(slots, min(2 * slots, self._cfg.parallel_episodes))
-        if length > self._capacity:
-            self._capacity = max(length, min(length * 3 // 2, self._cfg.max_context))
-        for layer, old in self._states.items():
-            # What is never written is never read, and on a CPU it takes no memory.
-            new = self._states[layer] = old.new_empty(2, self._slots, self._capacity, *old.shape[3:])
-            for cache in (cache for cache in self._caches.values() if cache.tokens):
-                new[:, cache.slot, : len(cache.tokens)] = old[:, cache.slot, : len(cache.tokens)]
-
-    def _forward_flat(self, requests: list[_Request]) -> Tensor:
-        spans = [range(len(request.cache.tokens), len(request.tokens)) for request in requests]
-        lengths = [len(span) for span in spans]
-        starts = [request.cache.slot * self._capacity for request in requests]
-        paths = [range(start, start + span.stop) for start, span in zip(starts, spans, strict=True)]
-        places = [start + i for start, span in zip(starts, spans, strict=True) for i in span]
-        written, attend_to_cache = torch.tensor(places, device=ranks.DEVICE), attention.along_paths(lengths, paths)
+    def _forward_flat(self) -> tuple[list[_Request], Tensor]:
+        """The requests that fit into this step, and their logits: (requests, vocabulary)."""
+        requests: list[_Request] = []
+        tokens: list[int] = []
+        depths: list[int] = []
+        new_lengths, paths = [], []
+        computed: dict[int, int] = {}  # by place: where its token stands in this step's stream
+        for request in sorted(self._requests, key=lambda request: request.tokens):  # neighbours share most
+            new = self._follow(request)
+            if requests and len(tokens) + new > self._cfg.micro_batch_tokens and new > 1:
+                continue
+            path = request.cache.path
+            self._make_room(new)
+            for token in request.tokens[len(path) :]:
+                place = self._tree[path[-1] if path else -1, token] = self._free.pop()
+                path.append(place)
+            requests.append(request)
+            if path[-1] not in computed:
+                span = range(len(path) - max(new, 1), len(path))  # a known last token runs again, for its logits
+                computed |= {path[depth]: len(tokens) + i for i, depth in enumerate(span)}
+                tokens += request.tokens[span.start :]
+                depths += span
+                new_lengths.append(len(span))
+                paths.append(path)
+        written, attend_to_cache = _ids(list(computed)), attention.along_paths(new_lengths, paths)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             new = torch.cat([key, value]).transpose(1, 2)  # (keys and values, new tokens, heads, head width)
             if layer not in self._states:
-                self._states[layer] = new.new_empty(2, self._slots, self._capacity, *new.shape[2:])
-            keys, values = self._states[layer].flatten(1, 2).index_copy_(1, written, new).transpose(1, 2).split(1)
+                self._states[layer] = new.new_empty(2, self._places, *new.shape[2:])
+            keys, values = self._states[layer].index_copy_(1, written, new).transpose(1, 2).split(1)
             return attend_to_cache(layer, query, keys, values, scale)
 
-        tokens = [request.tokens[i] for request, span in zip(requests, spans, strict=True) for i in span]
-        return self._model(
-            input_ids=torch.tensor([tokens], device=ranks.DEVICE),
-            position_ids=torch.tensor([[i for span in spans for i in span]], device=ranks.DEVICE),
-            logits_to_keep=torch.tensor(lengths, device=ranks.DEVICE).cumsum(0) - 1,
-            use_cache=False,
-            attend=attend,
-        ).logits[0]  # (requests, vocabulary)
+        last = _ids([computed[request.cache.path[-1]] for request in requests])
+        inputs = {"input_ids": _ids(tokens)[None], "position_ids": _ids(depths)[None], "logits_to_keep": last}
+        return requests, self._model(**inputs, use_cache=False, attend=attend).logits[0]
+
+    def _follow(self, request: _Request) -> int:
+        """Extend the request's path as far as the tree knows it. Returns how many tokens are left."""
+        path = request.cache.path
+        for token in request.tokens[len(path) :]:
+            if (place := self._tree.get((path[-1] if path else -1, token))) is None:
+                break
+            path.append(place)
+        return len(request.tokens) - len(path)
+
+    def _make_room(self, needed: int) -> None:
+        """When the cache is full, forget what no episode uses, and grow unless that leaves a third of it free."""
+        if needed <= len(self._free):
+            return
+        used = {place for cache in self._caches.values() for place in cache.path}
+        self._tree = {edge: place for edge, place in self._tree.items() if place in used}
+        if (wanted := (len(used) + needed) * 3 // 2) > self._places:
+            for layer, old in self._states.items():
+                self._states[layer] = old.new_empty(2, wanted, *old.shape[2:])
+                self._states[layer][:, : self._places] = old
+            self._places = wanted
+        self._free = [place for place in reversed(range(self._places)) if place not in used]
 
     def _forward_one(self, request: _Request) -> Tensor:
         """Right for any architecture, and slow: one request at a time, with the model's own cache."""
@@ -186,6 +193,10 @@ class TransformersSampler:
         output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{self._cache_name: cache.native})
         cache.native = output[self._cache_name]
         return output.logits[0, -1]
+
+
+def _ids(values: list[int]) -> Tensor:
+    return torch.tensor(values, device=ranks.DEVICE)
 
 
 def _draw(

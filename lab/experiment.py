@@ -91,7 +91,10 @@ def read(path: Path) -> Experiment:
 
     earlier: dict[str, int] = {}
     for name, arm in arms.items():
-        require(type(arm.repeats) is int and arm.repeats > 0, f"{path}: the repeats of {name} must be 1 or more, as a plain number.")
+        require(
+            type(arm.repeats) is int and arm.repeats > 0,
+            f"{path}: the repeats of {name} must be 1 or more, as a plain number.",
+        )
         require(Template(experiment.command(name)).is_valid(), f"{path}: {name} has a stray $.")
         for need in experiment.needs(name):
             require(

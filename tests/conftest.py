@@ -36,9 +36,11 @@ def settings(student, teacher, tmp_path):
     return SMALL | {"student": student, "teacher": teacher, "teacher_score": 1.0, "out": str(tmp_path / "run")}
 
 
-@pytest.fixture(params=[0, 10_000], ids=["one by one", "padded"])
-def either_attention(request, monkeypatch):
-    monkeypatch.setattr("common.attention._SHORT", request.param)
+@pytest.fixture(params=[-1e9, 10, 1e9], ids=["a call each", "mixed", "one call"])
+def any_attention(request, monkeypatch):
+    """How sequences are grouped for attention must not matter."""
+    monkeypatch.setattr("common.attention._CALL_COST", request.param)
+    monkeypatch.setattr("common.attention._KEY_COST", 0)
 
 
 @pytest.hookimpl(wrapper=True)

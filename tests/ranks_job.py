@@ -16,20 +16,20 @@ from common.settings import Settings
 
 
 def every_loss(student, teacher, lengths, **changes):
-    """One step on episodes of one reply each. A single episode leaves the second rank with nothing."""
+    """One step on episodes of one reply each. A single episode leaves the second rank with nothing, and a reply of
+    ten tokens is skipped."""
     cfg = Settings(student, **changes)
     ours, theirs = Student(cfg), Policy(teacher, cfg)
     episodes = [Episode("", turns=[Turn([1, 2, 3], list(range(n, 2 * n)), [])]) for n in lengths]
-    old = ours.score(episodes)
-    gains = gats.teacher_gains("gap", episodes, theirs.score(episodes), old)
+    taught = theirs.score(episodes)
+    advantages = {turn: len(turn.reply) - 10.0 for turn in taught}
     with recorded_gradients() as steps:
-        for minibatch in ours.minibatches(episodes):
+        for minibatch in ours.minibatches(episodes, advantages):
             for batch in minibatch:
-                ratio = (ours.logprobs(batch) - batch.per_token(old)).exp()
-                advantage = batch.per_token({turn: len(turn.reply) - 10.0 for turn in batch.turns})
-                ours.backward(
-                    batch.episode_mean(gats.token_loss(gats.Config(), 1, 0.5, ratio, advantage, batch.per_token(gains)))
-                )
+                new, old = ours.new_and_old_logprobs(batch)
+                advantage, gain = batch.per_token(advantages), batch.per_token(taught) - old
+                loss = gats.token_loss(gats.Config(), 1, 0.5, (new - old).exp(), advantage, gain)
+                ours.backward(batch.episode_mean(loss))
                 ours.backward(batch.token_mean(token_kl(theirs.predict(batch), ours.predict(batch), "forward", 8)))
             ours.step()
     return steps[0], ours._take_metrics()
@@ -49,6 +49,7 @@ def scenarios(student, teacher, folder, micro_batch_tokens):
         "uneven": every_loss(student, teacher, [1, 3, 20, 50], **size),
         "five rows and one": every_loss(student, teacher, [1, 2, 3, 4, 5, 60], **size),
         "an idle rank": every_loss(student, teacher, [20], **size),
+        "a skipped turn": every_loss(student, teacher, [10, 3, 20], **size),
         "rows": every_loss(student, teacher, [1, 3, 20, 50], packing="rows", **size),
         "tied head": every_loss(teacher, student, [20], **size),
         "lora": every_loss(student, teacher, [1, 3, 20, 50], lora_rank=2, **size),

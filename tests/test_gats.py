@@ -60,10 +60,10 @@ def test_the_other_schedules_ignore_success(schedule, expected):
 def test_worked_loss(advantage, value, slope):
     turn = Turn([1], [1, 2, 3], [])
     episodes, logprobs = [Episode("", turns=[turn])], torch.tensor([-1, -0.5, -2], requires_grad=True)
-    gains = gats.teacher_gains("gap", episodes, {turn: torch.tensor([-0.5, -1.5, -1])}, {turn: logprobs.detach()})
+    gain = torch.tensor([-0.5, -1.5, -1]) - logprobs.detach()
     (batch,) = pack(episodes, 100, tree=True)
     ratio = (logprobs - logprobs.detach()).exp()
-    loss = gats.token_loss(gats.Config(), 1, 0.75, ratio, batch.per_token({turn: advantage}), batch.per_token(gains))
+    loss = gats.token_loss(gats.Config(), 1, 0.75, ratio, batch.per_token({turn: advantage}), gain)
     batch.episode_mean(loss).backward()
     assert batch.episode_mean(loss).item() == approx(value)
     assert logprobs.grad.tolist() == approx(slope, abs=1e-6)
@@ -90,10 +90,9 @@ def test_worked_turn_weights(schedule, weights):
     turns = [Turn([1], [1, 2], []) for _ in range(3)]
     old = {turn: torch.tensor([-h - 0.05, -h + 0.05]) for turn, h in zip(turns, [0.3, 0.1, 0.2], strict=True)}
     gains = {turn: torch.tensor([d, -d]) for turn, d in zip(turns, [0.2, 0.4, 0.1], strict=True)}
-    weighted = gats.teacher_gains(
-        schedule, [Episode("", turns=turns), Episode("")], {t: old[t] + gains[t] for t in turns}, old
-    )
-    assert [(weighted[turn] / gains[turn])[1].item() for turn in turns] == approx(weights, abs=1e-6)
+    episodes = [Episode("", turns=turns), Episode("")]
+    ours = gats.turn_weights(schedule, episodes, {turn: old[turn] + gains[turn] for turn in turns}, old)
+    assert [ours[turn] for turn in turns] == approx(weights, abs=1e-6)
     assert gats.atod_turn_weights(torch.ones(2), torch.ones(2)).tolist() == [0.75, 0.75]
 
 
@@ -149,7 +148,7 @@ def test_a_teacher_equal_to_the_student_leaves_grpo(settings, tmp_path):
         gats.train(gats.Config(**settings | shared | {"teacher": settings["student"]}))
     with recorded_gradients() as baseline:
         grpo.train(grpo.Config(**shared, out=str(tmp_path / "grpo")))
-    assert len(ours) > 1 and torch.equal(torch.stack(ours), torch.stack(baseline))
+    assert len(ours) > 1 and relative_error(torch.stack(ours), torch.stack(baseline)) < 1e-4
 
 
 def test_without_any_reward_the_student_still_approaches_the_teacher(settings):

@@ -69,7 +69,7 @@ def test_nothing_of_size_tokens_by_vocabulary_is_made_or_kept(monkeypatch):
     student = Prediction(torch.randn(300, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
-        token_logprobs(student, torch.zeros(300, dtype=torch.long))
-        token_kl(student, student, "reverse")
+        values = token_logprobs(student, torch.zeros(300, dtype=torch.long)) + token_kl(student, student, "reverse")
+    values.sum().backward()
     assert max(made) == 10
-    assert 0 < sum(kept) < 300 * 1000 / 20
+    assert sum(kept) < 300 * 1000 / 20

@@ -20,7 +20,7 @@ def gradient(model):
 
 @pytest.mark.parametrize("packing", ["tree", "rows"])
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.usefixtures("either_attention")
+@pytest.mark.usefixtures("any_attention")
 def test_any_packing_gives_the_naive_values_and_gradients(student, packing, seed):
     episodes, plain = random_episodes(seed), plain_model(student)
     size = [1, 25, 60, 1000][seed % 4]
@@ -84,10 +84,10 @@ def test_a_teacher_with_other_ids_is_refused_and_another_stop_token_warns(studen
     assert "Warning: the teacher ends its replies with <|endoftext|>" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("broken", ["_padded", "_one_by_one"])
+@pytest.mark.parametrize("broken", ["_mask", "causal_lower_right"])
 def test_auto_packing_falls_back_to_rows_when_the_tree_disagrees(broken, student, monkeypatch):
     assert Policy(student, Settings())._tree
-    monkeypatch.setattr(attention, broken, lambda *_: lambda layer, query, *_: query)
+    monkeypatch.setattr(attention, broken, lambda *_: None)
     policy, episodes = Policy(student, Settings()), random_episodes(0)
     for turn, logprobs in policy.score(episodes).items():
         torch.testing.assert_close(logprobs, naive_logprobs(plain_model(student), turn), atol=3e-5, rtol=0)

@@ -142,7 +142,7 @@ ARCHITECTURES = {  # whether it takes a tree, and what makes it unusual
 
 @pytest.mark.parametrize("history", ["all", 1])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-@pytest.mark.usefixtures("either_attention")
+@pytest.mark.usefixtures("any_attention")
 def test_sampler_trainer_and_plain_transformers_agree(loaded, tmp_path, kind, history):
     takes_tree, changes = ARCHITECTURES[kind]
     model = make_model(tmp_path, kind, **changes)
@@ -190,12 +190,3 @@ def test_draws_follow_the_tempered_distribution():
     torch.testing.assert_close(torch.tensor(tokens[:5000]).bincount() / 5000, expected, atol=0.015, rtol=0)
     torch.testing.assert_close(torch.tensor(logprobs[:5000]), expected.log()[tokens[:5000]])
     assert set(tokens[5000:]) == {0}
-
-
-def test_the_sampler_computes_no_token_twice(loaded, student):
-    with loaded(student) as (_, player):
-        counts = []
-        player.sampler._model.get_input_embeddings().register_forward_pre_hook(lambda _, x: counts.append(x[0].numel()))
-        episodes = flatten(player.play(["train 0"], 4, 0))
-    lengths = [len(episode.turns[-1].prompt + episode.turns[-1].reply) - 1 for episode in episodes]
-    assert sum(counts) == sum(lengths) - 3 * (len(episodes[0].turns[0].prompt) - 1)

@@ -1,0 +1,219 @@
+"""Each way of saving work gives the naive values and gradients, and does save the work. Nothing here is timed."""
+
+import random
+from concurrent.futures import Future
+
+import pytest
+import torch
+from support import (
+    END,
+    PARITY,
+    SMALL,
+    VOCABULARY,
+    make_tokenizer,
+    naive_logprobs,
+    plain_model,
+    random_episodes,
+    recorded_gradients,
+    relative_error,
+)
+
+from common import attention, ranks
+from common.chat import Chat
+from common.episodes import Episode, Turn, flatten, turns_of
+from common.packing import pack
+from common.policy import Policy, Student
+from common.rollouts import Player
+from common.sampling import TransformersSampler
+from common.settings import Settings
+from envs.pool import Pool
+
+
+def distinct(turns):
+    sequences = [turn.prompt + turn.reply[:-1] for turn in turns]
+    return len({tuple(tokens[: i + 1]) for tokens in sequences for i in range(len(tokens))})
+
+
+def passes(model):
+    """A list that gains the number of tokens of each forward pass."""
+    counts = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
+def update(student, episodes, weights):
+    """The loss is -weight * ratio. Returns the gradient of each step, and the old log-probabilities that it used."""
+    used = {}
+    with recorded_gradients() as steps:
+        for minibatch in student.minibatches(episodes, weights):
+            for batch in minibatch:
+                new, old = student.new_and_old_logprobs(batch)
+                used |= zip(batch.turns, old.split([len(turn.reply) for turn in batch.turns]), strict=True)
+                loss = -batch.per_token(weights) * (new - old).exp()
+                student.backward(batch.episode_mean(loss) + batch.token_mean(loss))
+            student.step()
+    return steps, used
+
+
+@pytest.mark.parametrize("packing", ["tree", "rows"])
+@pytest.mark.parametrize("seed", range(6))
+def test_skipping_turns_of_weight_zero_changes_no_gradient(student, packing, seed):
+    episodes, plain, draw = random_episodes(seed, 10), plain_model(student), random.Random(seed)
+    weights = {turn: draw.choice([0.0, 0.0, -1.0, 2.5]) for turn in turns_of(episodes)}
+    ours = Student(Settings(student, packing=packing, micro_batch_tokens=[20, 1000][seed % 2]))
+    (gradient,), trained = update(ours, episodes, weights)
+    assert set(trained) == {turn for turn in weights if weights[turn]} != set(weights)
+
+    losses = [torch.cat([-weights[t] * naive_logprobs(plain, t) for t in e.turns]) for e in episodes if e.turns]
+    (torch.stack([loss.mean() for loss in losses]).mean() + torch.cat(losses).mean()).backward()
+    assert relative_error(gradient, torch.cat([weight.grad.flatten() for weight in plain.parameters()])) < 1e-5
+
+
+def test_with_every_turn_skipped_the_optimiser_steps_as_it_would_have_and_the_gap_is_measured(student):
+    episodes, plain = random_episodes(0), plain_model(student)
+    for turn in turns_of(episodes):
+        turn.logprobs = (naive_logprobs(plain, turn) + 0.25).tolist()
+    skipping, naive = (Student(Settings(student, lr=1e-3)) for _ in range(2))
+    for ours, tiny in [(skipping, 0.0), (naive, 1e-30)]:
+        update(ours, episodes, dict.fromkeys(turns_of(episodes), 1.0))  # AdamW now has momentum
+        ours._take_metrics()
+        (gradient,), trained = update(ours, episodes, dict.fromkeys(turns_of(episodes), tiny))
+        assert gradient.abs().max() < 1e-20 and bool(trained) == bool(tiny)
+    torch.testing.assert_close(skipping.parameters, naive.parameters, atol=1e-7, rtol=0)
+
+    fresh = Student(Settings(student))
+    update(fresh, episodes, dict.fromkeys(turns_of(episodes), 0.0))
+    assert fresh._take_metrics()["logprob_gap"] == pytest.approx(0.25, abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_step_takes_one_pass_over_the_distinct_tokens_and_so_does_a_teacher(student, seed):
+    episodes = random_episodes(seed)
+    for turn in turns_of(episodes):
+        turn.logprobs = [0.0] * len(turn.reply)
+    ours, teacher = Student(Settings(student)), Policy(student, Settings())
+    counts = passes(ours.model), passes(teacher.model)
+    update(ours, episodes, dict.fromkeys(turns_of(episodes), 1.0))
+    teacher.score(episodes)
+    assert counts[0] == counts[1] == [distinct(turns_of(episodes))]
+
+
+@pytest.mark.parametrize("scored_first", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_in_later_steps_the_old_policy_is_still_the_one_before_the_first(student, seed, scored_first):
+    episodes, plain = random_episodes(seed, 10), plain_model(student)
+    ours = Student(Settings(student, minibatch_turns=5, lr=1e-2))
+    weights = dict.fromkeys(turns_of(episodes), 1.0)
+    for _ in range(2):  # the second update must take nothing over from the first
+        plain.load_state_dict(ours.model.state_dict())
+        if scored_first:
+            ours.score(episodes)
+        counts = passes(ours.model)
+        steps, old = update(ours, episodes, weights)
+        assert len(steps) > 1 and len(counts) == len(steps) + (not scored_first)
+        for turn in weights:
+            torch.testing.assert_close(old[turn], naive_logprobs(plain, turn), atol=1e-4, rtol=0)
+
+
+def test_asking_for_the_old_policy_too_late_is_an_error(student):
+    ours = Student(Settings(student, minibatch_turns=5))
+    (first,), (second,), *_ = ours.minibatches(random_episodes(0, 10))
+    ours.backward(ours.logprobs(first).sum())
+    ours.step()
+    with pytest.raises(RuntimeError, match="The old policy is gone"):
+        ours.new_and_old_logprobs(second)
+
+
+def groups_of(tasks, members, prompt=200, reply=20):
+    return [
+        Episode("", turns=[Turn([task] * prompt, [member] * reply, [])])
+        for task in range(tasks)
+        for member in range(members)
+    ]
+
+
+def test_attention_does_not_grow_with_the_square_of_a_pack(student, monkeypatch):
+    policy, attend, pairs = Policy(student, Settings(micro_batch_tokens=10**6)), attention.F, []
+    real = attend.scaled_dot_product_attention
+
+    def counted(query, key, *rest, **options):
+        pairs[-1] += query[..., 0].numel() * key.shape[2]
+        return real(query, key, *rest, **options)
+
+    monkeypatch.setattr(attention, "F", type("F", (), {"scaled_dot_product_attention": counted}))
+    for tasks, members in [(2, 8), (20, 8), (2, 80)]:
+        pairs.append(0)
+        policy.score(groups_of(tasks, members))
+    assert pairs[0] > 0 and max(pairs) <= 10 * pairs[0]
+
+
+def test_packs_are_cut_between_tasks_where_they_can_be():
+    episodes = groups_of(tasks=6, members=8)  # 352 distinct tokens a task
+    batches = pack(episodes, 1000, tree=True)
+    assert [batch._inputs["input_ids"].numel() for batch in batches] == [704] * 3
+
+
+@pytest.mark.parametrize("tree", [True, False])
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_get_equal_tokens_however_uneven_the_episodes(tree, seed, monkeypatch):
+    draw = random.Random(seed)
+    episodes = [
+        Episode("", turns=[Turn([number, turn] + [1] * draw.randint(1, 200), [1], []) for turn in range(turns)])
+        for number, turns in enumerate([50] * 4 + [2] * 28)
+    ]
+    monkeypatch.setattr(ranks, "SIZE", 8)
+    shares = []
+    for rank in range(8):
+        monkeypatch.setattr(ranks, "RANK", rank)
+        shares.append([turn for batch in pack(episodes, 1000, tree) for turn in batch.turns])
+    assert sorted(id(turn) for share in shares for turn in share) == sorted(map(id, turns_of(episodes)))
+    tokens = [sum(len(turn.prompt) for turn in share) for share in shares]
+    assert max(tokens) < sum(tokens) / 8 + 250
+
+
+def player_of(student, **changes):
+    cfg = Settings(student, **SMALL | changes)
+    sampler, weights = TransformersSampler(cfg, VOCABULARY, [END]), plain_model(student).named_parameters
+    return Player(cfg, Chat(make_tokenizer()), Pool(PARITY, {"winnable": False}, 1), sampler, weights)
+
+
+def test_the_sampler_computes_each_distinct_prefix_once(student):
+    player = player_of(student)
+    counts = passes(player.sampler._model)
+    turns = turns_of(flatten(player.play(["train 0", "train 1"], 4, 0)))
+    assert sum(counts) == distinct(turns)
+
+
+@pytest.mark.parametrize("history", ["all", 0, 1])
+@pytest.mark.usefixtures("any_attention")
+def test_the_samplers_cache_forgets_finished_episodes_and_stays_right(student, history, monkeypatch):
+    player, plain = player_of(student, history=history, parallel_episodes=2, max_turns=4), plain_model(student)
+    sizes, sleep = [], player.sampler.sleep
+    monkeypatch.setattr(player.sampler, "sleep", lambda: sizes.append(player.sampler._places) or sleep())
+    turns = turns_of(flatten(player.play(["train 0", "train 1"], 8, 0)))
+    assert 0 < sizes[-1] <= 1.5 * 2 * max(len(turn.prompt + turn.reply) for turn in turns) < distinct(turns)
+    for turn in turns:
+        torch.testing.assert_close(torch.tensor(turn.logprobs), naive_logprobs(plain, turn, 0.6), atol=1e-4, rtol=0)
+
+
+def test_sampling_goes_on_while_one_environment_is_busy(student, monkeypatch):
+    player, stuck, steps = player_of(student), Future(), []
+    call = player.pool.call
+
+    def slow_call(slot, method, *arguments):
+        answer = call(slot, method, *arguments)
+        if method == "step":
+            steps.append(slot)
+            if steps.count(0) == 1 and slot == 0:
+                stuck.answer = answer.result()
+                return stuck
+            if steps.count(1) == 3 and slot == 1:  # the other episode's last turn
+                stuck.set_result(stuck.answer)
+        return answer
+
+    monkeypatch.setattr(player.pool, "call", slow_call)
+    monkeypatch.setattr(
+        "common.rollouts.wait", lambda futures, **_: futures == [] or stuck.done() or pytest.fail("idle")
+    )
+    player.play(["train 0"], 2, 0)
+    assert steps[-2:] == [0, 0] and len(steps) == 6
