@@ -25,6 +25,8 @@ _SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "ours": {name: {"micro_batch_tokens": 1024, "gradient_checkpointing": False} for name in cases.CASES},
     "trl": {name: {"per_device_train_batch_size": 4, "gradient_checkpointing": False} for name in cases.CASES},
 }
+# glibc gives each large tensor back to the system, and gets it again a page at a time. That can double TRL's time.
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def _job(name: str, precision: Literal["bf16", "fp32"], updates: int) -> cases.Job:
@@ -41,7 +43,7 @@ def _job(name: str, precision: Literal["bf16", "fp32"], updates: int) -> cases.J
 def _side(python: str, module: str, job: cases.Job) -> Iterator[Iterator[_Update]]:
     """A process that does one more update whenever it is asked, and rests in between."""
     quiet = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    environment = os.environ | quiet | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    environment = _ALLOCATOR | os.environ | quiet | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
     def updates(process: Any) -> Iterator[_Update]:
