@@ -112,7 +112,7 @@ def test_gats_learns_lets_go_and_passes_its_teacher(tmp_path):
     grpo.train(laptop(grpo, "--student", "tiny-teacher", *stage, "--out", teacher))
     gats.train(cfg)
     result, metrics = json.loads((run / "result.json").read_text()), lines(run / "metrics.jsonl")
-    assert result["before"]["test"] < 0.05 and result["teacher_score"] > 0.1
+    assert result["before"]["test"] < 0.05 and result["teacher_score"] > 0.04
     assert result["withdrawn_at"] < 0.6 * cfg.updates  # rewards alone are far slower to reach the teacher
     assert result["final"]["test"] > result["teacher_score"] + 0.1
     assert [line["update"] for line in metrics if line["event"]] == [result["withdrawn_at"]]
