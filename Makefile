@@ -1,12 +1,15 @@
 PYTHON ?= python3
 
-.PHONY: demo test install
+.PHONY: demo test bench install
 
 demo: .venv/.core
 	.venv/bin/python gats.py
 
 test: install
 	.venv/bin/python -m pytest
+
+bench: .venv/.alfworld .venv/trl/.installed
+	@games=$$(.ci/games) && ALFWORLD_DATA=$$games .venv/bin/python -m bench.speed .venv/trl/bin/python $(ARGS)
 
 install: .venv/.test
 
@@ -19,4 +22,15 @@ install: .venv/.test
 
 .venv/.test: pyproject.toml | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --editable ".[test]"
+	touch $@
+
+.venv/.alfworld: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable ".[alfworld]"
+	touch $@
+
+# The newest TRL, with our version of torch.
+.venv/trl/.installed: .venv/.alfworld
+	$(PYTHON) -m venv .venv/trl
+	.venv/trl/bin/python -m pip install --quiet --upgrade trl \
+		$$(.venv/bin/python -m pip freeze | grep -iE '^(torch|alfworld|textworld|fast.downward.textworld)==')
 	touch $@

@@ -24,8 +24,8 @@ class Case:
 
 CASES = {
     "single_turn": Case(tasks=4, turns=1),
-    "multi_turn": Case(tasks=2, turns=8),
-    "multi_turn_history_2": Case(tasks=2, turns=8, history=2),
+    "multi_turn": Case(tasks=1, turns=8),
+    "multi_turn_history_2": Case(tasks=1, turns=8, history=2),
     "distill": Case(tasks=4, turns=1, distill=True),
 }
 
@@ -36,7 +36,7 @@ class Job:
 
     case: str
     precision: Literal["bf16", "fp32"]
-    tasks: list[list[str]]  # for each update, the warm-up first
+    tasks: list[list[str]]  # for each update, those that warm up first
     openings: dict[str, str]  # each task's first message; the cases of one turn need no more of ALFWorld
     settings: dict[str, Any]  # the side's own
 

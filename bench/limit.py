@@ -31,7 +31,13 @@ def faster_precision() -> Literal["bf16", "fp32"]:
     return "bf16" if _seconds(lambda: half @ half.T) < _seconds(lambda: single @ single.T) else "fp32"
 
 
-def costs(case: cases.Case, precision: str) -> dict[str, float]:
+def limits(case: cases.Case, precision: str, updates: list[dict[str, Any]]) -> list[float]:
+    """Seconds for each of our updates."""
+    cost = _costs(case, precision)
+    return [_limit(case, cost, work) for work in updates]
+
+
+def _costs(case: cases.Case, precision: str) -> dict[str, float]:
     """Seconds for one token of each kind, and for one optimiser step."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     ids, episodes = torch.randint(1000, (_ROWS, _LENGTH)), case.tasks * cases.GROUP_SIZE
@@ -61,8 +67,7 @@ def costs(case: cases.Case, precision: str) -> dict[str, float]:
     return seconds
 
 
-def limit(case: cases.Case, cost: dict[str, float], work: dict[str, Any]) -> float:
-    """Seconds, for the update that `work` describes."""
+def _limit(case: cases.Case, cost: dict[str, float], work: dict[str, Any]) -> float:
     distinct, replies = work["distinct_tokens"], work["reply_tokens"]
     sampling = (distinct - replies) * cost["prefill"] + replies * cost["decode"]
     training = distinct * (cost["train"] + cost["teacher"]) + replies * (cost["train_head"] + cost["teacher_head"])

@@ -4,8 +4,9 @@ Parameters are counted on the real architectures, built without storage. Everyth
 """
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
+from bench import synthetic
 from common.logits import _CHUNK_LOGITS
 from gats import Config
 
@@ -13,22 +14,17 @@ _GIB = 2**30
 _GPUS, _GPU_BYTES = 8, 79 * _GIB  # what an 80 GB card offers
 _RUNTIME = 5 * _GIB  # assumed: the CUDA context, NCCL's buffers, vLLM's graphs and fragmentation
 _VLLM_WORKSPACE = 3 * _GIB  # assumed: the engine's activations, inside its share
-_NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-_QWEN = {"1.5B": (1536, 8960, 28, 12, 2), "7B": (3584, 18944, 28, 28, 4), "14B": (5120, 13824, 48, 40, 8)}
 
 
 def _model(size: str) -> AutoModelForCausalLM:
-    small = size == "1.5B"
-    shape = dict(zip(_NAMES, _QWEN[size], strict=True))
-    config = AutoConfig.for_model("qwen2", **shape, vocab_size=151936 if small else 152064, tie_word_embeddings=small)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+        return AutoModelForCausalLM.from_config(synthetic.qwen_config(size))
 
 
 def _budget(size: str, cfg: Config) -> tuple[dict[str, float], float]:
     """Bytes on one GPU by item, and the tokens that vLLM can cache."""
     model = _model(size)
-    width, inner, layers, heads, kv_heads = _QWEN[size]
+    width, inner, layers, heads, kv_heads = synthetic.SHAPES[size]
     total, head = model.num_parameters(), model.lm_head.weight.numel()
     layer = sum(weight.numel() for weight in model.model.layers[0].parameters())
     tokens, kv_width = max(cfg.micro_batch_tokens, cfg.max_context), 2 * kv_heads * width // heads

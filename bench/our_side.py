@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from baselines import grpo
-from bench import cases, openings
-from common.episodes import Episode, flatten, shared_length, turns_of
+from bench import cases, openings, synthetic
+from common.episodes import Episode, flatten, turns_of
 from common.logits import token_kl
 from common.policy import Policy, Student
 from common.rollouts import Player
@@ -33,12 +33,11 @@ def _distill(cfg: grpo.Config) -> None:
 
 def _work(episodes: list[Episode]) -> dict[str, Any]:
     turns = turns_of(episodes)
-    sequences = sorted(turn.prompt + turn.reply[:-1] for turn in turns)
     return {
         "first_prompts": sorted(episode.turns[0].prompt for episode in episodes),
         "turns": len(turns),
         "reply_tokens": sum(len(turn.reply) for turn in turns),
-        "distinct_tokens": sum(len(b) - shared_length(a, b) for a, b in zip([[], *sequences], sequences, strict=False)),
+        "distinct_tokens": sum(map(len, synthetic.distinct_spans(episodes))),
         "replies": [(episode.task, [turn.text for turn in episode.turns]) for episode in episodes],
     }
 

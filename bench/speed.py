@@ -6,8 +6,10 @@ import random
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from multiprocessing import get_context
 from statistics import fmean
 from typing import Any, Literal
 
@@ -21,19 +23,29 @@ from envs import UsageError, make
 _Update = dict[str, Any]  # what `cases.Clock.stop` prints
 
 # Each side's fastest settings on a CPU. docs/performance.md lists those that were tried.
-_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
-    "ours": {name: {"micro_batch_tokens": 1024, "gradient_checkpointing": False} for name in cases.CASES},
-    "trl": {name: {"per_device_train_batch_size": 4, "gradient_checkpointing": False} for name in cases.CASES},
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "ours": {"micro_batch_tokens": 4096, "gradient_checkpointing": False},
+    "trl": {"per_device_train_batch_size": 4, "pad_to_multiple_of": None, "gradient_checkpointing": False},
 }
-# glibc gives each large tensor back to the system, and gets it again a page at a time. That can double TRL's time.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "THP_MEM_ALLOC_ENABLE": "1"}
+_LEAN = {"micro_batch_tokens": 1024}  # prompts of one turn share little, so smaller packs cost no time
+_WARM_UP = 2  # updates: the first makes the optimiser's state, so the heap still grows in the second
+_ENVIRONMENT = {
+    # glibc gives each large tensor back to the system, and gets it again a page at a time. That can double TRL's time.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**36),
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "OMP_NUM_THREADS": str(torch.get_num_threads()),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TQDM_DISABLE": "1",
+}
 
 
 def _job(name: str, precision: Literal["bf16", "fp32"], updates: int) -> cases.Job:
     """Every update has games of its own, so that neither side can reuse what it did for another."""
     env, count = make("alfworld", cases.ENV_ARGS), cases.CASES[name].tasks
     games = sorted(env.splits()["seen"])
-    tasks = random.Random(0).sample(games, len(games))[: count * (1 + updates)]
+    tasks = random.Random(0).sample(games, len(games))[: count * (_WARM_UP + updates)]
     openings = {task: first_message("", env.instructions, env.reset(task)) for task in tasks}
     env.close()
     return cases.Job(name, precision, [tasks[i : i + count] for i in range(0, len(tasks), count)], openings, {})
@@ -42,8 +54,6 @@ def _job(name: str, precision: Literal["bf16", "fp32"], updates: int) -> cases.J
 @contextmanager
 def _side(python: str, module: str, job: cases.Job) -> Iterator[Iterator[_Update]]:
     """A process that does one more update whenever it is asked, and rests in between."""
-    quiet = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    environment = _ALLOCATOR | os.environ | quiet | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
     def updates(process: Any) -> Iterator[_Update]:
@@ -54,7 +64,7 @@ def _side(python: str, module: str, job: cases.Job) -> Iterator[Iterator[_Update
                 print(file=process.stdin, flush=True)
         raise RuntimeError(f"{module} ended with status {process.wait()}.")
 
-    with subprocess.Popen([python, "-m", module], env=environment, **pipes) as process:
+    with subprocess.Popen([python, "-m", module], **pipes) as process:
         yield updates(process)
         process.communicate()
 
@@ -64,14 +74,15 @@ def _measure(name: str, trl: str, precision: Literal["bf16", "fp32"], updates: i
     with ExitStack() as stack:
         sides = {}
         for side, python, module in [("ours", sys.executable, "bench.our_side"), ("trl", trl, "bench.trl_side")]:
-            sides[side] = stack.enter_context(_side(python, module, replace(job, settings=_SETTINGS[side][name])))
-        for update in range(1 + updates):
+            settings = _SETTINGS[side] | (_LEAN if (side, name) == ("ours", "single_turn") else {})
+            sides[side] = stack.enter_context(_side(python, module, replace(job, settings=settings)))
+        for update in range(1 - _WARM_UP, 1 + updates):
             pair = {side: next(process) for side, process in sides.items()}
             if pair["ours"]["first_prompts"] != pair["trl"]["first_prompts"]:
                 raise RuntimeError("The two sides did not get the same prompts.")
             times = ", ".join(f"{side} {result['seconds']:.1f} s" for side, result in pair.items())
-            print(f"{name}, {f'update {update}' if update else 'warm-up'}: {times}", file=sys.stderr)
-            for side in pair if update else []:
+            print(f"{name}, {f'update {update}' if update > 0 else 'warm-up'}: {times}", file=sys.stderr)
+            for side in pair if update > 0 else []:
                 results[side].append(pair[side])
     return results
 
@@ -103,7 +114,7 @@ def _report(name: str, results: dict[str, list[_Update]], limits: list[float]) -
 def _main(
     trl_python: str,
     only: Literal["single_turn", "multi_turn", "multi_turn_history_2", "distill"] | None = None,
-    updates: Literal[1, 2, 3, 4, 5] = 3,
+    updates: Literal[1, 2, 3, 4, 5] = 2,
     precision: Literal["bf16", "fp32"] | None = None,
 ) -> None:
     """Time whole updates against TRL's.
@@ -111,18 +122,18 @@ def _main(
     Args:
         trl_python: the interpreter of an environment that has TRL
         only: one case, instead of all
-        updates: how many are timed, after one to warm up
+        updates: how many are timed, after two to warm up
         precision: by default, the one in which this CPU multiplies faster
     """
     precision = precision or limit.faster_precision()
     print(f"{cases.STUDENT}, {precision}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    os.environ.update(_ENVIRONMENT)  # for all processes that are timed
     ratios = {}
     for name in [only] if only else cases.CASES:
         results = _measure(name, trl_python, precision, updates)
-        costs = limit.costs(cases.CASES[name], precision)
-        ratios[name] = round(
-            _report(name, results, [limit.limit(cases.CASES[name], costs, u) for u in results["ours"]]), 2
-        )
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            limits = process.submit(limit.limits, cases.CASES[name], precision, results["ours"]).result()
+        ratios[name] = round(_report(name, results, limits), 2)
     print(json.dumps(ratios))
 
 
