@@ -20,7 +20,7 @@ def every_loss(student, teacher, lengths, **changes):
     ten tokens is skipped."""
     cfg = Settings(student, **changes)
     ours, theirs = Student(cfg), Policy(teacher, cfg)
-    episodes = [Episode("", turns=[Turn([1, 2, 3], list(range(n, 2 * n)), [])]) for n in lengths]
+    episodes = [Episode("", turns=[Turn([1, 2, 3], list(range(n, 2 * n)), [-1.0] * n)]) for n in lengths]
     taught = theirs.score(episodes)
     advantages = {turn: len(turn.reply) - 10.0 for turn in taught}
     with recorded_gradients() as steps:

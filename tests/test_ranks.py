@@ -32,7 +32,8 @@ def results(student, teacher, two_ranks, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["uneven", "five rows and one", "an idle rank", "rows", "tied head", "lora", "sharded teacher"]
+    "scenario",
+    ["uneven", "five rows and one", "an idle rank", "a skipped turn", "rows", "tied head", "lora", "sharded teacher"],
 )
 def test_gradients_and_metrics_are_the_same(results, scenario):
     (gradient, metrics), *others = (result[scenario] for result in results)
