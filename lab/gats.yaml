@@ -34,33 +34,34 @@ arms:
   # As many rollouts as GATS and its teacher together.
   grpo268: {label: longer GRPO, repeats: 5, run: baselines.grpo --updates 268 --lr 4e-4}
 
-  # The gap test. Its checkpoints are the GRPO run after 40, 70, 100 and 268 updates.
-  grpo40: {repeats: 5, run: baselines.grpo --updates 40 --lr 4e-4}
-  grpo70: {repeats: 5, run: baselines.grpo --updates 70 --lr 4e-4}
-  taught40:
-    run: gats --config $grpo40/config.yaml --student $grpo40 --updates 15 --teacher $teacher --schedule fixed
-    repeats: 5
-  alone40:
-    run: baselines.grpo --config $grpo40/config.yaml --student $grpo40 --updates 15
-    repeats: 5
-  taught70:
-    run: gats --config $grpo70/config.yaml --student $grpo70 --updates 15 --teacher $teacher --schedule fixed
-    repeats: 5
-  alone70:
-    run: baselines.grpo --config $grpo70/config.yaml --student $grpo70 --updates 15
-    repeats: 5
+  # The gap test: from the GRPO run after 1, 20, 50 and 100 updates, go on with the teacher and without it.
+  grpo1: {repeats: 10, run: baselines.grpo --updates 1 --lr 4e-4}
+  grpo20: {repeats: 10, run: baselines.grpo --updates 20 --lr 4e-4}
+  grpo50: {repeats: 10, run: baselines.grpo --updates 50 --lr 4e-4}
+  taught1:
+    run: gats --student $grpo1 --config $grpo1/config.yaml --updates 30 --lr 8e-4 --teacher $teacher --schedule fixed
+    repeats: 10
+  alone1:
+    run: baselines.grpo --student $grpo1 --config $grpo1/config.yaml --updates 30 --lr 4e-4
+    repeats: 10
+  taught20:
+    run: gats --student $grpo20 --config $grpo20/config.yaml --updates 30 --lr 8e-4 --teacher $teacher --schedule fixed
+    repeats: 10
+  alone20:
+    run: baselines.grpo --student $grpo20 --config $grpo20/config.yaml --updates 30 --lr 4e-4
+    repeats: 10
+  taught50:
+    run: gats --student $grpo50 --config $grpo50/config.yaml --updates 30 --lr 8e-4 --teacher $teacher --schedule fixed
+    repeats: 10
+  alone50:
+    run: baselines.grpo --student $grpo50 --config $grpo50/config.yaml --updates 30 --lr 4e-4
+    repeats: 10
   taught100:
-    run: gats --config $grpo/config.yaml --student $grpo --updates 15 --teacher $teacher --schedule fixed
-    repeats: 5
+    run: gats --student $grpo --config $grpo/config.yaml --updates 30 --lr 8e-4 --teacher $teacher --schedule fixed
+    repeats: 10
   alone100:
-    run: baselines.grpo --config $grpo/config.yaml --student $grpo --updates 15
-    repeats: 5
-  taught268:
-    run: gats --config $grpo268/config.yaml --student $grpo268 --updates 15 --teacher $teacher --schedule fixed
-    repeats: 5
-  alone268:
-    run: baselines.grpo --config $grpo268/config.yaml --student $grpo268 --updates 15
-    repeats: 5
+    run: baselines.grpo --student $grpo --config $grpo/config.yaml --updates 30 --lr 4e-4
+    repeats: 10
 
 claims:
   - {text: GATS beats GRPO from a cold start, arm: gats, above: grpo, by: 10}
@@ -76,4 +77,4 @@ claims:
 gap_test:
   text: Distillation is worth less as the gap closes
   teacher: teacher
-  pairs: [[taught40, alone40], [taught70, alone70], [taught100, alone100], [taught268, alone268]]
+  pairs: [[taught1, alone1], [taught20, alone20], [taught50, alone50], [taught100, alone100]]
