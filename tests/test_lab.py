@@ -189,13 +189,14 @@ def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path
 def test_ctrl_c_ends_every_run_and_the_same_command_continues(tmp_path):
     (tmp_path / "plan.yaml").write_text(PLAN.replace("--updates 2", "--updates 12 --save_every 1"))
     command = [sys.executable, "-m", "lab.reproduce", str(tmp_path / "plan.yaml"), "--out", str(tmp_path / "out")]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job passes on "ignore"
     started = subprocess.Popen(command, cwd=ROOT, start_new_session=True, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, before)
     while not (tmp_path / "out" / "teacher-1" / "checkpoint" / "state.json").exists() and started.poll() is None:
         time.sleep(0.01)
     os.killpg(started.pid, signal.SIGINT)
-    assert (
-        started.communicate(timeout=60)[1] == "Stopped. The same command continues.\n"
-    )  # all its processes hold the pipe
+    _, errors = started.communicate(timeout=60)  # all its processes hold the pipe
+    assert errors == "Stopped. The same command continues.\n"
     reproduce(str(tmp_path / "plan.yaml"), tmp_path / "out")
     assert [len(run["curve"]) for run in lines(tmp_path / "out" / "runs.jsonl")] == [12, 12]
 
