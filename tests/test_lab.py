@@ -113,7 +113,10 @@ def test_gats_learns_lets_go_and_passes_its_teacher(tmp_path):
     gats.train(cfg)
     result, metrics = json.loads((run / "result.json").read_text()), lines(run / "metrics.jsonl")
     assert result["before"]["test"] < 0.05 and result["teacher_score"] > 0.04
-    assert result["withdrawn_at"] < 0.6 * cfg.updates  # rewards alone are far slower to reach the teacher
+    assert result["withdrawn_at"] < 0.6 * cfg.updates
+    # Rewards alone can reach so weak a teacher as early, but they draw the student no closer to it.
+    distance = [line["teacher_kl"] for line in metrics[: result["withdrawn_at"] - 1]]
+    assert sum(distance[-5:]) < 0.7 * sum(distance[:5])
     assert result["final"]["test"] > result["teacher_score"] + 0.1
     assert [line["update"] for line in metrics if line["event"]] == [result["withdrawn_at"]]
 
