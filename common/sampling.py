@@ -4,16 +4,20 @@ import inspect
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from common import attention, models, ranks
 from common.episodes import shared_length
 from common.settings import Settings
 
 Reply = tuple[list[int], list[float]]  # the sampled ids, and their log-probabilities at the sampling temperature
+
+_FEW_TOKENS, _WIDE = 32, 256  # where `_linear_on_cpu` pays
 
 
 class Sampler(Protocol):
@@ -70,6 +74,10 @@ class TransformersSampler:
         self._model = models.load_model(cfg.student)
         for buffer in self._model.buffers():
             buffer.data = buffer.data.to(ranks.DEVICE)
+        if ranks.DEVICE.type == "cpu" and models.compute_dtype(cfg) == torch.float32:
+            for layer in self._model.modules():
+                if type(layer) is nn.Linear and layer.in_features >= _WIDE:
+                    layer.forward = partial(_linear_on_cpu, layer)  # type: ignore[method-assign]
         self._flat = cfg.packing != "rows" and attention.is_plain(self._model)
         if self._flat:
             attention.flatten(self._model)
@@ -193,6 +201,15 @@ class TransformersSampler:
         output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{self._cache_name: cache.native})
         cache.native = output[self._cache_name]
         return output.logits[0, -1]
+
+
+def _linear_on_cpu(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """For a few tokens, MKL is up to twice as fast at W x' as at x W', which is the same product."""
+    tokens = inputs.reshape(-1, layer.in_features)
+    if len(tokens) > _FEW_TOKENS:
+        return F.linear(inputs, layer.weight, layer.bias)
+    outputs = (layer.weight @ tokens.T).T.contiguous().view(*inputs.shape[:-1], layer.out_features)
+    return outputs if layer.bias is None else outputs + layer.bias
 
 
 def _ids(values: list[int]) -> Tensor:

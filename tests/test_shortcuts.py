@@ -10,6 +10,7 @@ from support import (
     PARITY,
     SMALL,
     VOCABULARY,
+    make_model,
     make_tokenizer,
     naive_logprobs,
     plain_model,
@@ -18,7 +19,7 @@ from support import (
     relative_error,
 )
 
-from common import attention, ranks
+from common import attention, ranks, sampling
 from common.chat import Chat
 from common.episodes import Episode, Turn, flatten, turns_of
 from common.packing import pack
@@ -182,6 +183,20 @@ def test_the_sampler_computes_each_distinct_prefix_once(student):
     counts = passes(player.sampler._model)
     turns = turns_of(flatten(player.play(["train 0", "train 1"], 4, 0)))
     assert sum(counts) == distinct(turns)
+
+
+@pytest.mark.parametrize("packing", ["auto", "rows"])
+def test_the_samplers_linear_layers_give_the_same_product_for_few_tokens_and_many(tmp_path, packing):
+    plain = plain_model(student := make_model(tmp_path, hidden_size=sampling._WIDE, initializer_range=0.05))
+    for name, weight in plain.named_parameters():
+        if name.endswith(".bias"):
+            torch.nn.init.normal_(weight)  # they start at 0
+    plain.save_pretrained(student)
+    player = player_of(student, packing=packing)
+    counts = passes(player.sampler._model)
+    for turn in turns_of(flatten(player.play(["train 0", "train 1"], 4, 0))):
+        torch.testing.assert_close(torch.tensor(turn.logprobs), naive_logprobs(plain, turn, 0.6), atol=1e-4, rtol=0)
+    assert min(counts) <= sampling._FEW_TOKENS < max(counts)
 
 
 @pytest.mark.parametrize("history", ["all", 0, 1])
