@@ -22,12 +22,11 @@ from envs import UsageError, make
 
 _Update = dict[str, Any]  # what `cases.Clock.stop` prints
 
-# Each side's fastest settings on a CPU. docs/performance.md lists those that were tried.
+# Each side's fastest settings on a CPU. For one turn we keep our defaults, which trade some speed for memory.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "ours": {"micro_batch_tokens": 4096, "gradient_checkpointing": False},
     "trl": {"per_device_train_batch_size": 4, "pad_to_multiple_of": None, "gradient_checkpointing": False},
 }
-_LEAN = {"micro_batch_tokens": 1024}  # prompts of one turn share little, so smaller packs cost no time
 _WARM_UP = 2  # updates: the first makes the optimiser's state, so the heap still grows in the second
 _ENVIRONMENT = {
     # glibc gives each large tensor back to the system, and gets it again a page at a time. That can double TRL's time.
@@ -74,7 +73,7 @@ def _measure(name: str, trl: str, precision: Literal["bf16", "fp32"], updates: i
     with ExitStack() as stack:
         sides = {}
         for side, python, module in [("ours", sys.executable, "bench.our_side"), ("trl", trl, "bench.trl_side")]:
-            settings = _SETTINGS[side] | (_LEAN if (side, name) == ("ours", "single_turn") else {})
+            settings = {} if side == "ours" and cases.CASES[name].turns == 1 else _SETTINGS[side]
             sides[side] = stack.enter_context(_side(python, module, replace(job, settings=settings)))
         for update in range(1 - _WARM_UP, 1 + updates):
             pair = {side: next(process) for side, process in sides.items()}

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_LOGITS = 2**25  # 128 MB in fp32: 220 tokens of Qwen's vocabulary
+_CHUNK_LOGITS = {"cuda": 2**25, "cpu": 2**23}  # 2**25 is 128 MB in fp32: 220 tokens of Qwen's vocabulary
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Prediction:
 
 def token_logprobs(prediction: Prediction, targets: Tensor) -> Tensor:
     """log p(target), as (reply tokens,)."""
-    return _in_chunks(prediction, lambda logprobs, chunk: logprobs.gather(1, targets[chunk, None])[:, 0], _CHUNK_LOGITS)
+    return _in_chunks(prediction, lambda logprobs, chunk: logprobs.gather(1, targets[chunk, None])[:, 0], models=1)
 
 
 def sampled_kl(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def token_kl(
         log_p, log_q = (taught, learned) if direction == "forward" else (learned, taught)
         return (log_p.exp() * (log_p - log_q)).sum(1)
 
-    return _in_chunks(student, reduce, _CHUNK_LOGITS // 2)  # two models' logits
+    return _in_chunks(student, reduce, models=2)
 
 
 def _with_tail(logprobs: Tensor, kept: Tensor) -> Tensor:
@@ -75,9 +75,9 @@ def _with_tail(logprobs: Tensor, kept: Tensor) -> Tensor:
     return torch.cat([logprobs.gather(1, kept), tail], 1)
 
 
-def _in_chunks(prediction: Prediction, reduce: Callable[[Tensor, slice], Tensor], logits: int) -> Tensor:
+def _in_chunks(prediction: Prediction, reduce: Callable[[Tensor, slice], Tensor], models: int) -> Tensor:
     """`reduce` takes the log-probabilities of a chunk of tokens, (tokens, vocabulary), to one number a token."""
-    size = max(logits // len(prediction.weight), 1)
+    size = max(_CHUNK_LOGITS[prediction.weight.device.type] // (models * len(prediction.weight)), 1)
     # With no tokens there is still one chunk, so that the head gets a (zero) gradient on every rank.
     chunks = [slice(start, start + size) for start in range(0, max(len(prediction.hidden), 1), size)]
     return _Chunked.apply(prediction.hidden, prediction.weight, prediction.bias, prediction, reduce, chunks)
