@@ -6,15 +6,16 @@ import weakref
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from common import ranks
+from common import attention, ranks
 from common.episodes import Episode, Turn, shared_length, turns_of
 from common.policy import Student
 
@@ -82,8 +83,8 @@ def training_flops(config: Any, played: list[Episode], lora: bool = False) -> fl
     key_width = width * config.num_key_value_heads // config.num_attention_heads
     body = layers * width * (2 * width + 2 * key_width + 3 * config.intermediate_size) * sum(map(len, spans))
     head = width * config.vocab_size * sum(len(turn.reply) for turn in turns_of(played))
-    attention = layers * 2 * width * attended_pairs(played)
-    return 2 * ((2 if lora else 3) * (body + head) + 3 * attention)  # frozen weights need no gradient
+    attending = layers * 2 * width * attended_pairs(played)
+    return 2 * ((2 if lora else 3) * (body + head) + 3 * attending)  # frozen weights need no gradient
 
 
 def training_pass(student: Student, played: list[Episode]) -> None:
@@ -103,7 +104,8 @@ def measure(work: Callable[[], Any]) -> tuple[float, int]:
         peak = torch.cuda.max_memory_allocated() - before
         torch.cuda.synchronize()
     else:
-        with _TensorBytes() as tensors:
+        outside = _disable_current_modes()(attention.causal_lower_right)  # no dispatch mode can make its subclass
+        with patch.object(attention, "causal_lower_right", outside), _TensorBytes() as tensors:
             work()
         peak = tensors.peak
     started = time.perf_counter()

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from bench import gpu, synthetic
+from bench import gpu, scaling, synthetic
 from common.episodes import Episode, Turn, turns_of
 from common.policy import Student
 from common.settings import Settings
@@ -51,3 +51,8 @@ def test_the_padded_baseline_does_the_same_job(tmp_path):
     synthetic.training_pass(student, played)
     ours = torch.cat([weight.grad.flatten() for weight in student.parameters.values()])
     assert (ours - padded).norm() < 1e-5 * padded.norm()
+
+
+def test_the_scaling_benchmark_runs():
+    short, long = (scaling._figures(turns, 1, 1000) for turns in (1, 2))
+    assert all(0 < short[column] < long[column] for column in (0, 1, 2, 6))  # the job, and the memory to train
