@@ -26,6 +26,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 # Rough costs, in units of one query meeting one key. They decide only how sequences are grouped, never the result.
 _CALL_COST = 4000 if ranks.DEVICE.type == "cpu" else 200_000
 _KEY_COST = 16  # of fetching one
+_SPARSE = 1.4  # a lone call reads its keys where they lie, if that means at most this many times as many
 _LONG = int(_CALL_COST**0.5)  # two sequences with this many tokens of their own never share a call
 
 
@@ -34,16 +35,24 @@ def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
 
     The keys and values of sequence i lie at `paths[i]`. The queries are those of its last `new_lengths[i]` tokens,
     sequence after sequence. Neighbours that are short, or share most of their path, go into one masked call.
+    Places that are on no path must hold finite numbers.
     """
     blocks = _blocks(new_lengths, paths)
+    end = max(blocks[0].places) + 1
+    in_place = len(blocks) == 1 and len(paths) > 1 and end <= _SPARSE * len(blocks[0].places)
+    if in_place:  # masking a few more keys costs less than copying the others
+        blocks[0].places, blocks[0].paths = list(range(end)), paths
     places = _flat([block.places for block in blocks]).to(ranks.DEVICE)
     queries, keys = [block.queries for block in blocks], [len(block.places) for block in blocks]
     mask = cache(_mask)  # one serves all layers
 
+    def fetch(states: Tensor) -> Tensor:
+        if in_place:
+            return states[:, :, :end]
+        return states[0].transpose(0, 1).index_select(0, places).transpose(0, 1)[None]
+
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        key, value = (
-            states[0].transpose(0, 1).index_select(0, places).transpose(0, 1)[None] for states in (key, value)
-        )
+        key, value = fetch(key), fetch(value)
         heads, key_heads, outputs = query.shape[1], key.shape[1], []
         for block, q, k, v in zip(
             blocks, query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True

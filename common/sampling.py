@@ -18,6 +18,7 @@ from common.settings import Settings
 Reply = tuple[list[int], list[float]]  # the sampled ids, and their log-probabilities at the sampling temperature
 
 _FEW_TOKENS, _WIDE = 32, 256  # where `_linear_on_cpu` pays
+_ON_MKL = ranks.DEVICE.type == "cpu" and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 class Sampler(Protocol):
@@ -74,10 +75,9 @@ class TransformersSampler:
         self._model = models.load_model(cfg.student)
         for buffer in self._model.buffers():
             buffer.data = buffer.data.to(ranks.DEVICE)
-        if ranks.DEVICE.type == "cpu" and models.compute_dtype(cfg) == torch.float32:
-            for layer in self._model.modules():
-                if type(layer) is nn.Linear and layer.in_features >= _WIDE:
-                    layer.forward = partial(_linear_on_cpu, layer)  # type: ignore[method-assign]
+        self._wide_layers: list[nn.Linear] = []
+        if _ON_MKL and models.compute_dtype(cfg) == torch.float32:
+            self._wide_layers = [m for m in self._model.modules() if type(m) is nn.Linear and m.in_features >= _WIDE]
         self._flat = cfg.packing != "rows" and attention.is_plain(self._model)
         if self._flat:
             attention.flatten(self._model)
@@ -94,6 +94,9 @@ class TransformersSampler:
         self.sleep()
         for name, weight in weights:
             self._model.get_parameter(name).data = weight  # no copy: one fp32 process shares the trainer's memory
+        for layer in self._wide_layers:  # these copies are no larger than the gradients, which do not exist now
+            blocked = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 8)  # a usual count of tokens
+            layer.forward = partial(_linear_on_cpu, layer, blocked)  # type: ignore[method-assign]
 
     def submit(self, episode: int, prompt: list[int], temperature: float, seed: int) -> Future[Reply]:
         cache = self._caches.setdefault(episode, _Cache())
@@ -105,7 +108,7 @@ class TransformersSampler:
         self._requests.append(request)
         return request.future
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> bool:
         if not self._requests:
             return False
@@ -131,6 +134,8 @@ class TransformersSampler:
         self._caches, self._tree, self._states, self._free, self._places = {}, {}, {}, [], 0
         for weight in self._model.parameters():
             weight.data = weight.data.new_empty(0)
+        for layer in self._wide_layers:
+            vars(layer).pop("forward", None)
 
     def close(self) -> None:
         pass
@@ -164,7 +169,7 @@ class TransformersSampler:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             new = torch.cat([key, value]).transpose(1, 2)  # (keys and values, new tokens, heads, head width)
             if layer not in self._states:
-                self._states[layer] = new.new_empty(2, self._places, *new.shape[2:])
+                self._states[layer] = new.new_zeros(2, self._places, *new.shape[2:])
             keys, values = self._states[layer].index_copy_(1, written, new).transpose(1, 2).split(1)
             return attend_to_cache(layer, query, keys, values, scale)
 
@@ -189,7 +194,7 @@ class TransformersSampler:
         self._tree = {edge: place for edge, place in self._tree.items() if place in used}
         if (wanted := (len(used) + needed) * 3 // 2) > self._places:
             for layer, old in self._states.items():
-                self._states[layer] = old.new_empty(2, wanted, *old.shape[2:])
+                self._states[layer] = old.new_zeros(2, wanted, *old.shape[2:])
                 self._states[layer][:, : self._places] = old
             self._places = wanted
         self._free = [place for place in reversed(range(self._places)) if place not in used]
@@ -203,13 +208,11 @@ class TransformersSampler:
         return output.logits[0, -1]
 
 
-def _linear_on_cpu(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """For a few tokens, MKL is up to twice as fast at W x' as at x W', which is the same product."""
-    tokens = inputs.reshape(-1, layer.in_features)
-    if len(tokens) > _FEW_TOKENS:
+def _linear_on_cpu(layer: nn.Linear, blocked: Tensor, inputs: Tensor) -> Tensor:
+    """MKL rearranges the weight in every call, which few tokens do not repay. oneDNN takes it ready `blocked`."""
+    if inputs.numel() > _FEW_TOKENS * layer.in_features:
         return F.linear(inputs, layer.weight, layer.bias)
-    outputs = (layer.weight @ tokens.T).T.contiguous().view(*inputs.shape[:-1], layer.out_features)
-    return outputs if layer.bias is None else outputs + layer.bias
+    return torch.ops.mkldnn._linear_pointwise(inputs, blocked, layer.bias, "none", [], "")
 
 
 def _ids(values: list[int]) -> Tensor:
