@@ -54,9 +54,8 @@ def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         key, value = fetch(key), fetch(value)
         heads, key_heads, outputs = query.shape[1], key.shape[1], []
-        for block, q, k, v in zip(
-            blocks, query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True
-        ):
+        pieces = query.split_with_sizes(queries, 2), key.split_with_sizes(keys, 2), value.split_with_sizes(keys, 2)
+        for block, q, k, v in zip(blocks, *pieces, strict=True):
             if len(block.paths) == 1 and block.queries > 1:  # needs no mask of ours, so a GPU can use flash attention
                 causal = causal_lower_right(q.shape[2], k.shape[2])
                 outputs.append(F.scaled_dot_product_attention(q, k, v, causal, scale=scale, enable_gqa=True))

@@ -212,7 +212,7 @@ def _linear_on_cpu(layer: nn.Linear, blocked: Tensor, inputs: Tensor) -> Tensor:
     """MKL rearranges the weight in every call, which few tokens do not repay. oneDNN takes it ready `blocked`."""
     if inputs.numel() > _FEW_TOKENS * layer.in_features:
         return F.linear(inputs, layer.weight, layer.bias)
-    return torch.ops.mkldnn._linear_pointwise(inputs, blocked, layer.bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, blocked, layer.bias, "none", [], "")
 
 
 def _ids(values: list[int]) -> Tensor:
@@ -229,5 +229,5 @@ def _draw(
     heat = torch.tensor(temperatures, device=logits.device)[:, None]
     logprobs = (logits / heat.where(heat > 0, 1.0)).log_softmax(1)
     uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
-    tokens = (logprobs - (-uniform.log()).log().where(heat > 0, 0.0)).argmax(1, keepdim=True)
+    tokens = (logprobs - uniform.log_().neg_().log_().masked_fill_(heat == 0, 0.0)).argmax(1, keepdim=True)
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
