@@ -6,7 +6,7 @@ demo: .venv/.core
 	.venv/bin/python gats.py
 
 test: install
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
 
 bench: .venv/.alfworld .venv/trl/.installed
 	@games=$$(.ci/games) && ALFWORLD_DATA=$$games .venv/bin/python -m bench.speed .venv/trl/bin/python $(ARGS)

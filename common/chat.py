@@ -1,5 +1,6 @@
 """Prompts as token ids, put together from the chat template's pieces so that sampled ids are never encoded again."""
 
+from bisect import bisect_left
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -42,6 +43,18 @@ class Chat:
 
     def decode(self, reply: list[int]) -> str:
         return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
+
+    def tokens_of(self, reply: list[int], start: int, end: int) -> slice:
+        """Which of a reply's tokens spell the characters from `start` to `end` of its decoded text."""
+        text = self.decode(reply)
+
+        def needed(characters: int) -> int:
+            return bisect_left(
+                range(len(reply)), True, key=lambda n: self.decode(reply[:n]).startswith(text[:characters])
+            )
+
+        first = needed(start)
+        return slice(first - (len(self.decode(reply[:first])) > start), needed(end))  # a token can straddle the start
 
     def opening(self, text: str) -> list[int]:
         """The ids of a first user message, up to where the reply begins."""

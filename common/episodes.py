@@ -25,7 +25,7 @@ class Episode:
     opening: str = ""
     turns: list[Turn] = field(default_factory=list)
     success: bool = False
-    ending: Literal["done", "turn_limit", "context_limit", "gave_up"] = "turn_limit"
+    ending: Literal["done", "turn_limit", "context_limit", "gave_up", "replay_failed"] = "turn_limit"
 
 
 def flatten(groups: list[list[Episode]]) -> list[Episode]:

@@ -4,7 +4,7 @@ Logits are made for a few tokens at a time, reduced to one number a token, and m
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -25,6 +25,10 @@ class Prediction:
     scale: float = 1.0  # some architectures scale their logits
     cap: float | None = None  # and some squash them
 
+    def at(self, chosen: Tensor) -> "Prediction":
+        """Only the tokens where `chosen`, (reply tokens,), is true."""
+        return replace(self, hidden=self.hidden[chosen])
+
     def _logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.weight, self.bias)
 
@@ -34,6 +38,14 @@ class Prediction:
         elif self.scale != self.temperature:
             logits = logits.float() * (self.scale / self.temperature)
         return logits.log_softmax(-1, dtype=torch.float32)
+
+
+@dataclass
+class TopK:
+    """Distributions cut down to their k likeliest tokens and one bucket for all others: small enough to keep."""
+
+    ids: Tensor  # (tokens, k)
+    logprobs: Tensor  # (tokens, k + 1), the bucket last
 
 
 def token_logprobs(prediction: Prediction, targets: Tensor) -> Tensor:
@@ -70,6 +82,29 @@ def token_kl(
     return _in_chunks(student, reduce, models=2)
 
 
+@torch.no_grad()
+def top_k(prediction: Prediction, k: int) -> TopK:
+    ids, kept = [], []
+    for chunk in _chunks(prediction, models=1):
+        logprobs = prediction._log_softmax(prediction._logits(prediction.hidden[chunk]))
+        ids.append(logprobs.topk(min(k, logprobs.shape[1] - 1)).indices)  # the bucket is never empty
+        kept.append(_with_tail(logprobs, ids[-1]))
+    return TopK(torch.cat(ids), torch.cat(kept))
+
+
+def top_k_kl(teacher: list[TopK], student: Prediction) -> Tensor:
+    """The forward `token_kl`, to a teacher's kept distributions, whose tokens in a row are the student's."""
+    if not teacher:
+        return student.hidden.new_zeros(0, dtype=torch.float32)
+    ids = torch.cat([part.ids for part in teacher]).to(student.hidden.device)
+    taught = torch.cat([part.logprobs for part in teacher]).to(student.hidden.device)
+
+    def reduce(learned: Tensor, chunk: slice) -> Tensor:
+        return (taught[chunk].exp() * (taught[chunk] - _with_tail(learned, ids[chunk]))).sum(1)
+
+    return _in_chunks(student, reduce, models=1)
+
+
 def _with_tail(logprobs: Tensor, kept: Tensor) -> Tensor:
     tail = logprobs.scatter(1, kept, -torch.inf).logsumexp(1, keepdim=True)  # 1 - sum(kept) would round to 0
     return torch.cat([logprobs.gather(1, kept), tail], 1)
@@ -77,10 +112,14 @@ def _with_tail(logprobs: Tensor, kept: Tensor) -> Tensor:
 
 def _in_chunks(prediction: Prediction, reduce: Callable[[Tensor, slice], Tensor], models: int) -> Tensor:
     """`reduce` takes the log-probabilities of a chunk of tokens, (tokens, vocabulary), to one number a token."""
+    chunks = _chunks(prediction, models)
+    return _Chunked.apply(prediction.hidden, prediction.weight, prediction.bias, prediction, reduce, chunks)
+
+
+def _chunks(prediction: Prediction, models: int) -> list[slice]:
     size = max(_CHUNK_LOGITS[prediction.weight.device.type] // (models * len(prediction.weight)), 1)
     # With no tokens there is still one chunk, so that the head gets a (zero) gradient on every rank.
-    chunks = [slice(start, start + size) for start in range(0, max(len(prediction.hidden), 1), size)]
-    return _Chunked.apply(prediction.hidden, prediction.weight, prediction.bias, prediction, reduce, chunks)
+    return [slice(start, start + size) for start in range(0, max(len(prediction.hidden), 1), size)]
 
 
 class _Chunked(torch.autograd.Function):

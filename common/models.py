@@ -54,8 +54,11 @@ def shipped_name(model: str) -> str | None:
 
 def fingerprint(folder: str | Path) -> str:
     """A short hash of the weights in a model's folder."""
-    weights = b"".join(file.read_bytes() for file in sorted(Path(folder).glob("*.safetensors")))
-    return hashlib.sha256(weights).hexdigest()[:12]
+    digest = hashlib.sha256()
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)  # in pieces: every rank may be reading a large model
+    return digest.hexdigest()[:12]
 
 
 def require_extra(package: str, extra: str) -> None:

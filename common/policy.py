@@ -20,7 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common import attention, models, ranks
 from common.episodes import Episode, Turn, turns_of
-from common.logits import Prediction, token_logprobs
+from common.logits import Prediction, TopK, token_logprobs, top_k
 from common.packing import Batch, pack, split_minibatches
 from common.settings import Settings, require
 
@@ -63,6 +63,20 @@ class Policy:
         """The log-probabilities of every turn's reply, without gradients, on the CPU of every rank."""
         return self._score(turns_of(episodes))
 
+    @torch.no_grad()
+    def top_k(self, chosen: Mapping[Turn, Tensor], k: int) -> dict[Turn, TopK]:
+        """The distributions at those reply tokens where `chosen[turn]` is 1, on the CPU of every rank."""
+        turns, own = list(chosen), {}
+        numbers = {turn: number for number, turn in enumerate(turns)}
+        for batch in self._pack(turns):
+            top = top_k(self.predict(batch).at(batch.per_token(chosen) > 0), k)
+            counts = [int(chosen[turn].sum()) for turn in batch.turns]
+            for turn, ids, logprobs in zip(batch.turns, top.ids.split(counts), top.logprobs.split(counts), strict=True):
+                own[numbers[turn]] = TopK(
+                    ids.to("cpu", copy=True), logprobs.to("cpu", copy=True)
+                )  # not views: they travel
+        return {turns[number]: top for part in ranks.gather(own) for number, top in part.items()}
+
     def unload(self) -> None:
         """Give the memory back for good."""
         del self.model, self._body
@@ -72,9 +86,12 @@ class Policy:
     @torch.no_grad()
     def _score(self, turns: list[Turn]) -> dict[Turn, Tensor]:
         own: dict[Turn, Tensor] = {}
-        for batch in pack([Episode("", turns=turns)], self._cfg.micro_batch_tokens, self._tree) if turns else []:
+        for batch in self._pack(turns):
             own |= _by_turn(batch, self.logprobs(batch))
         return _from_all_ranks(turns, own)
+
+    def _pack(self, turns: list[Turn]) -> list[Batch]:
+        return pack([Episode("", turns=turns)], self._cfg.micro_batch_tokens, self._tree) if turns else []
 
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""
@@ -151,9 +168,12 @@ class Student(Policy):
             votes = sum(map(len, minibatches)) / len(minibatches)
             yield pack(minibatch, self._cfg.micro_batch_tokens, self._tree, votes, skip)
 
-    def new_and_old_logprobs(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """`logprobs`, and as constants those of the old policy. Until the first step, they are the same numbers."""
-        logprobs = self.logprobs(batch)
+    def new_and_old_logprobs(self, batch: Batch, prediction: Prediction | None = None) -> tuple[Tensor, Tensor]:
+        """`logprobs`, and as constants those of the old policy. Until the first step, they are the same numbers.
+
+        Pass the batch's `prediction` if you have it already, which saves a forward pass.
+        """
+        logprobs = token_logprobs(prediction, batch.targets) if prediction else self.logprobs(batch)
         if self._old.stepped:
             if not self._old.wanted:
                 raise RuntimeError("The old policy is gone. Ask for it from the first of `minibatches` on.")

@@ -1,21 +1,38 @@
 """Multi-turn rollouts on token ids. Each episode goes at its own pace, and none waits for another's turn."""
 
 import random
+import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from common import ranks
 from common.chat import Chat, first_message
 from common.episodes import Episode, Turn
-from common.sampling import Sampler
+from common.sampling import Reply, Sampler
 from common.settings import Settings
 from envs.pool import Pool
 
-_Script = Generator[Future[Any], Any, None]  # an episode under way: yields what it waits for, and is sent the result
+_T = TypeVar("_T")
+_Script = Generator[Future[Any], Any, _T]  # work under way: yields what it waits for, and is sent the result
+_Act = Callable[[int, list[int]], _Script[Reply | None]]  # (turn, prompt) -> a reply, or None to give up
+_PATIENCE = 0.25  # a CPU waits for the environment for at most this share of the sampler's last step
+
+
+@dataclass
+class Branch:
+    """Replay the actions of an episode's first `depth` turns, then play on with `hint` at the head of the prompt.
+
+    A replay that ends the episode, or meets other observations, comes back with the ending `replay_failed`.
+    """
+
+    episode: Episode
+    depth: int
+    hint: str = ""
+    canonical: Callable[[str], str] = str  # observations are compared in this form
 
 
 @dataclass
@@ -43,36 +60,83 @@ class Player:
         """
         heat = self.cfg.temperature if temperature is None else temperature
 
-        def sample(number: int, slot: int, turn: int, prompt: list[int]) -> Generator[Future[Any], Any, Any]:
-            seed = random.Random(f"{self.cfg.seed}/{key}/{tasks[number // group_size]}/{number}/{turn}").getrandbits(63)
-            return (yield self.sampler.submit(slot, prompt, heat, seed))
+        def script(number: int, slot: int) -> _Script[Episode]:
+            task = tasks[number // group_size]
+            sample = self._sampling(slot, f"{key}/{task}/{number}", heat)
+            return self._episode(task, slot, sample, hint(task) if hint else "")
 
         self.sampler.wake(self.weights())
-        episodes = self._run([task for task in tasks for _ in range(group_size)], sample, hint)
+        episodes = self._run(len(tasks) * group_size, script)
         self.sampler.sleep()
         return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
+
+    def explore(self, searches: list[Generator[Branch, Episode, _T]], key: int | str) -> list[_T]:
+        """Run all searches side by side. Each yields branches, is sent their episodes, and returns its result.
+
+        A search runs on one rank, with no collective inside, so they may differ in length. Other ranks get a copy
+        of its result.
+        """
+
+        def script(number: int, slot: int) -> _Script[_T]:
+            episode, count = None, 0
+            while True:
+                try:
+                    branch = searches[number].send(episode)  # type: ignore[arg-type]
+                except StopIteration as end:
+                    return end.value
+                task, count = branch.episode.task, count + 1
+                sample = self._sampling(slot, f"{key}/{task}/{number}/branch {count}", self.cfg.temperature)
+                episode = yield from self._episode(task, slot, sample, branch.hint, branch)
+
+        if not searches:
+            return []
+        self.sampler.wake(self.weights())
+        results = self._run(len(searches), script)
+        self.sampler.sleep()
+        return results
 
     def demonstrate(self, tasks: list[str], hint: Callable[[str], str] | None = None) -> list[Episode]:
         """An episode of the environment's expert for each task, written as if the student had replied so."""
 
-        def ask_expert(number: int, slot: int, turn: int, prompt: list[int]) -> Generator[Future[Any], Any, Any]:
-            if (action := (yield self.pool.call(slot, "expert"))) is not None:
+        def script(number: int, slot: int) -> _Script[Episode]:
+            def ask_expert(turn: int, prompt: list[int]) -> _Script[Reply | None]:
+                if (action := (yield self.pool.call(slot, "expert"))) is None:
+                    return None
                 return [*self.chat.encode(self.pool.env.reply(action)), self.chat.end_of_reply], []
 
-        return self._run(tasks, ask_expert, hint)
+            return self._episode(tasks[number], slot, ask_expert, hint(tasks[number]) if hint else "")
 
-    def _episode(self, episode: Episode, number: int, slot: int, act: Callable[..., Any], hint: str) -> _Script:
+        return self._run(len(tasks), script)
+
+    def retell(self, episode: Episode, hint: str = "") -> Episode:
+        """The same replies and observations, in the prompts that they would have had under another hint, or none."""
+        message, turns = first_message(hint, self.pool.env.instructions, episode.opening), list[Turn]()
+        for turn in episode.turns:
+            turns.append(replace(turn, prompt=self.chat.prompt(message, turns, self.cfg.history), logprobs=[]))
+        return replace(episode, turns=turns)
+
+    def _sampling(self, slot: int, name: str, temperature: float) -> _Act:
+        def sample(turn: int, prompt: list[int]) -> _Script[Reply]:
+            seed = random.Random(f"{self.cfg.seed}/{name}/{turn}").getrandbits(63)
+            return (yield self.sampler.submit(slot, prompt, temperature, seed))
+
+        return sample
+
+    def _episode(self, task: str, slot: int, act: _Act, hint: str, branch: Branch | None = None) -> _Script[Episode]:
         cfg, chat, env = self.cfg, self.chat, self.pool.env
-        episode.opening = yield self.pool.call(slot, "reset", episode.task)
+        episode = Episode(task, (yield self.pool.call(slot, "reset", task)))
+        if branch:
+            reached = yield from self._replay(episode, slot, branch)
+            episode = self.retell(episode, hint)
+            if not reached:
+                return replace(episode, ending="replay_failed")
         message = first_message(hint, env.instructions, episode.opening)
-        for turn in range(cfg.max_turns or env.max_turns):
+        for turn in range(len(episode.turns), cfg.max_turns or env.max_turns):
             prompt = chat.prompt(message, episode.turns, cfg.history)
             if len(prompt) + cfg.max_new_tokens > cfg.max_context:
-                episode.ending = "context_limit"  # a loss like any other: nothing is ever cut from a prompt
-                return
-            if (answer := (yield from act(number, slot, turn, prompt))) is None:
-                episode.ending = "gave_up"
-                return
+                return replace(episode, ending="context_limit")  # a loss like any other: no prompt is ever cut
+            if (answer := (yield from act(turn, prompt))) is None:
+                return replace(episode, ending="gave_up")
             reply, logprobs = answer
             text = chat.decode(reply)
             step = yield self.pool.call(slot, "step", env.parse(text))
@@ -81,27 +145,50 @@ class Player:
                 Turn(prompt, reply, logprobs, text, step.observation, bool(step.valid), cut_off, step.mistake)
             )
             if step.done or step.success:
-                episode.success, episode.ending = bool(step.success), "done"
-                return
+                return replace(episode, success=bool(step.success), ending="done")
+        return episode
 
-    def _run(self, tasks: list[str], act: Callable[..., Any], hint: Callable[[str], str] | None) -> list[Episode]:
-        own = ranks.share([(number, Episode(task)) for number, task in enumerate(tasks)])
-        waiting, free = own[::-1], list(range(self.cfg.parallel_episodes))[::-1]
-        live: dict[int, tuple[_Script, Future[Any]]] = {}
-        while waiting or live:
-            while waiting and free:
-                (number, episode), slot = waiting.pop(), free.pop()
-                script = self._episode(episode, number, slot, act, hint(episode.task) if hint else "")
-                live[slot] = script, next(script)
-            for slot, (script, future) in list(live.items()):
+    def _replay(self, episode: Episode, slot: int, branch: Branch) -> _Script[bool]:
+        """Add the replayed turns to a fresh episode, and say whether they led to the same state."""
+        canonical = branch.canonical
+        if canonical(episode.opening) != canonical(branch.episode.opening):
+            return False
+        for turn in branch.episode.turns[: branch.depth]:
+            step = yield self.pool.call(slot, "step", self.pool.env.parse(turn.text))
+            episode.turns.append(replace(turn, observation=step.observation))
+            if step.done or step.success or canonical(step.observation) != canonical(turn.observation):
+                return False
+        return True
+
+    def _run(self, count: int, start: Callable[[int, int], _Script[_T]]) -> list[_T]:
+        """The results of `start(number, slot)` for each number below `count`."""
+        waiting, free = ranks.share(list(range(count)))[::-1], list(range(self.cfg.parallel_episodes))[::-1]
+        live: dict[int, tuple[int, _Script[_T], Future[Any]]] = {}
+        results: dict[int, _T] = {}
+        ready: Future[None] = Future()
+        ready.set_result(None)
+
+        def advance() -> None:
+            for slot, (number, script, future) in list(live.items()):
                 try:
                     while future.done():
                         future = script.send(future.result())
-                    live[slot] = script, future
-                except StopIteration:
+                    live[slot] = number, script, future
+                except StopIteration as end:
+                    results[number] = end.value
                     del live[slot]
                     free.append(slot)
                     self.sampler.release(slot)
+
+        while waiting or live:
+            while waiting and free:
+                number, slot = waiting.pop(), free.pop()
+                live[slot] = number, start(number, slot), ready
+            advance()
+            started = time.monotonic()
             if not self.sampler.step() and not (waiting and free):
-                wait([future for _, future in live.values()], return_when=FIRST_COMPLETED)
-        return [episode for part in ranks.gather(own) for _, episode in part]
+                wait([future for *_, future in live.values()], return_when=FIRST_COMPLETED)
+            elif ranks.DEVICE.type == "cpu":  # the workers need these cores, and a quick answer joins the next step
+                advance()
+                self.pool.wait(_PATIENCE * (time.monotonic() - started))
+        return [part[number] for part in ranks.gather(results) for number in sorted(part)]

@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self, TypeVar
@@ -19,7 +19,7 @@ from tqdm import tqdm
 from common import charts, checkpoint, folder, models, ranks
 from common.chat import Chat
 from common.episodes import Episode, flatten, success_rate, summarize, turns_of, wilson_interval
-from common.policy import Student
+from common.policy import Policy, Student
 from common.rollouts import Player
 from common.sampling import Sampler, TransformersSampler
 from common.settings import Settings, require
@@ -27,6 +27,11 @@ from common.vllm_sampler import VllmSampler
 from envs.pool import Pool
 
 _State = TypeVar("_State")
+
+
+@dataclass
+class _Reference:
+    digest: str | None = None
 
 
 class Run:
@@ -89,6 +94,14 @@ class Run:
         self._student = Student(cfg)
         self._player = Player(cfg, chat, self._pool, self._sampler, self._student.weights)
         return self._student, self._player
+
+    def reference(self) -> Policy:
+        """A frozen copy of the student as it was before the first update."""
+        if Path(self._start).is_dir():  # such as another run's model, which changes if that run goes on
+            present, known = models.fingerprint(self._start), self.remember(_Reference())
+            require(known.digest in (None, present), f"{self._start} has changed since {self.folder} began from it.")
+            known.digest = present
+        return Policy(self._start, self.cfg)
 
     def updates(self) -> Iterator[int]:
         """The updates still to do, counted from 1. Between them it evaluates and saves."""

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import traceback
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -30,6 +30,10 @@ class Pool:
         future.set_result(getattr(self._instances[slot], method)(*arguments))
         return future
 
+    def wait(self, seconds: float) -> None:
+        """Until every call is answered, but no longer than this."""
+        wait([worker.newest for worker in self._workers.values()], seconds)
+
     def close(self) -> None:
         for worker in self._workers.values():
             worker.close()
@@ -50,7 +54,8 @@ class _Worker:
         self._thread = ThreadPoolExecutor(1)  # waits for the answers, so that sampling goes on meanwhile
 
     def call(self, *request: object) -> Future[Any]:
-        return self._thread.submit(self._ask, request)
+        self.newest = self._thread.submit(self._ask, request)  # calls are answered in order
+        return self.newest
 
     def close(self) -> None:
         self._process.terminate()

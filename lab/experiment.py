@@ -10,7 +10,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -43,6 +43,7 @@ class Claim:
     arm: str
     above: str
     by: float | None = None  # the target in points; without one the difference is only reported
+    measure: str = "final"  # with a budget, also "average" or "steps_saved": see `report._differences`
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Experiment:
     arms: dict[str, Arm]
     claims: list[Claim] = field(default_factory=list)
     gap_test: GapTest | None = None
+    budget: int | None = None  # environment steps at which arms are compared; without one, they are at their ends
+    figures: dict[str, str] = field(default_factory=dict)  # ARM.KEY, a share in that arm's result.json -> its text
 
     def command(self, arm: str) -> str:
         module, _, flags = self.arms[arm].run.strip().partition(" ")
@@ -105,7 +108,17 @@ def read(path: Path) -> Experiment:
     if gap_test:
         paired = isinstance(gap_test.pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in gap_test.pairs)
         require(paired and len(gap_test.pairs) > 1, f"{path}: the gap test needs two or more pairs of arms.")
+    budget, measures = experiment.budget, ["final", *["average", "steps_saved"] * bool(experiment.budget)]
+    require(
+        budget is None or (type(budget) is int and budget > 0), f"{path}: `budget` must be 1 or more, in plain digits."
+    )
+    require(
+        all(claim.measure in measures for claim in claims),
+        f"{path}: a `measure` is final or, with a `budget`, average or steps_saved.",
+    )
+    require(isinstance(experiment.figures, dict), f"{path}: `figures` must map each ARM.KEY to a text.")
     named = [name for claim in claims for name in (claim.arm, claim.above)]
+    named += [str(figure).rpartition(".")[0] for figure in experiment.figures]
     named += [gap_test.teacher, *(name for pair in gap_test.pairs for name in pair)] if gap_test else []
     require(set(named) <= set(arms), f"{path} names arms that it does not have: {sorted(set(named) - set(arms))}.")
     return experiment
@@ -156,6 +169,8 @@ def _outcome(run: Path) -> Record:
     config, result = folder.read_config(run), folder.read_result(run)
     metrics = folder.read_lines(run / "metrics.jsonl")
     require("test" in result["final"], f"{run} was not evaluated on a split named test, which every arm must be.")
+    steps = [0, *accumulate(line["env_steps"] for line in metrics)]
+    evaluations = folder.read_lines(run / "evaluations.jsonl")
     return {
         "before": result["before"]["test"],
         "final": result["final"]["test"],
@@ -163,6 +178,8 @@ def _outcome(run: Path) -> Record:
         **{name: round(sum(line[name] for line in metrics), 1) for name in ("seconds", "env_steps")},
         "events": {line["event"]: line["update"] for line in metrics if line["event"]},
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],  # training success, in points
+        "evaluations": [[steps[line["update"]], round(line["splits"]["test"]["success"], 4)] for line in evaluations],
+        "figures": {key: round(value, 4) for key, value in result.items() if isinstance(value, float)},
     }
 
 

@@ -8,12 +8,18 @@ from typing import Any
 import numpy as np
 
 from common import models
-from lab.experiment import Experiment, GapTest, Record
+from common.settings import require
+from lab.experiment import Claim, Experiment, GapTest, Record
 
 _NOTES = """
 Differences are in points, paired by repeat. Seconds are of training on one core, without start-up and evaluation.
 A claim *holds* if its mean meets the target and its interval lies above 0. It *does not hold* if its interval lies
 below the target. Otherwise it is *unclear*."""
+_BUDGET_NOTE = """
+Success is read at {budget:,} environment steps, a teacher's and replayed ones included, on the line between the two
+nearest evaluations. The *average* is over that line from step 0. Rollouts and seconds are of the whole run, and
+rollouts are the student's. *Steps saved* is the % of the budget that is left when an arm reaches the other's success
+at the budget and stays there; it is 0 if it never does, and 100 if the other arm learned nothing."""
 
 
 def interval(values: list[float]) -> tuple[float, float, float]:
@@ -30,17 +36,28 @@ def verdict(differences: list[float], target: float) -> str:
 
 def table(experiment: Experiment, records: list[Record]) -> str:
     lines = [f"# {experiment.title}", "", *_provenance(records), ""]
-    lines += ["| arm | runs | test success, % (95% interval) | rollouts | seconds | events |", "|---" * 6 + "|"]
+    records, budget = _at_budget(experiment, records), experiment.budget
+    columns = [
+        "arm",
+        "runs",
+        "test success, % (95% interval)",
+        *["average"] * bool(budget),
+        "rollouts",
+        "seconds",
+        "events",
+    ]
+    lines += [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for name, arm in experiment.arms.items():
         if arm.label:
             runs = _runs(records, name)
             rollouts, seconds = (fmean(run[cost] for run in runs) for cost in ("rollouts", "seconds"))
-            success = _shown([100 * run["final"] for run in runs], ".1f")
+            measures = ["final", *["average"] * bool(budget)]
+            success = " | ".join(_shown([100 * run[measure] for run in runs], ".1f") for measure in measures)
             lines.append(
                 f"| {arm.label} | {len(runs)} | {success} | {rollouts:,.0f} | {seconds:.0f} | {_events(runs)} |"
             )
 
-    claims = [(claim.text, _paired(records, claim.arm, claim.above), claim.by, ".1f") for claim in experiment.claims]
+    claims = [(claim.text, _differences(records, claim), claim.by, ".1f") for claim in experiment.claims]
     if gap_test := experiment.gap_test:
         leads, gains = _gap_points(gap_test, records)
         slopes = [_slope(lead, gain) for lead, gain in zip(leads.T, gains.T, strict=True)]
@@ -54,13 +71,22 @@ def table(experiment: Experiment, records: list[Record]) -> str:
         lines += ["", "| checkpoint | the teacher's lead | gain from the teacher |", "|---" * 3 + "|"]
         for number, points in enumerate(zip(leads.tolist(), gains.tolist(), strict=True), 1):
             lines.append(f"| {number} | {_shown(points[0], '+.1f')} | {_shown(points[1], '+.1f')} |")
-    return "\n".join(lines + [_NOTES] * bool(claims)) + "\n"
+    if experiment.figures:
+        lines += ["", "| figure | runs | % or points (95% interval) |", "|---" * 3 + "|"]
+    for figure, text in experiment.figures.items():
+        name, _, key = figure.rpartition(".")
+        shares = [run["figures"].get(key) for run in _runs(records, name)]
+        require(None not in shares, f"The result.json of the arm {name} has no figure {key}.")
+        lines.append(f"| {text} | {len(shares)} | {_shown([100 * share for share in shares], '.1f')} |")
+    notes = [_NOTES] * bool(claims) + ([_BUDGET_NOTE.format(budget=budget)] if budget else [])
+    return "\n".join(lines + notes) + "\n"
 
 
 def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     """Training curves, each run's final success, and the gap test if there is one."""
     from matplotlib.figure import Figure
 
+    records = _at_budget(experiment, records)
     shown = {name: arm for name, arm in experiment.arms.items() if arm.label}
     names = ["curves"] * any(arm.plot for arm in shown.values()) + ["finals"] + ["gap"] * bool(experiment.gap_test)
     figure = Figure(figsize=(1 + 4.3 * len(names), max(4, 0.22 * len(shown))), layout="constrained")
@@ -73,9 +99,11 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
         finals.errorbar(fmean(values), row, xerr=_radius(values), fmt="o", color=colour, capsize=3)
         if arm.plot:
             curve = np.mean([run["curve"] for run in runs], 0)
-            panels["curves"].plot(range(1, len(curve) + 1), curve, color=colour, label=arm.label, linewidth=1.2)
-            panels["curves"].set(xlabel="update", ylabel="training success, %", ylim=(0, 100), title="Mean over runs")
-            panels["curves"].legend(loc="upper left", fontsize="small")
+            times = np.linspace(0, experiment.budget, len(curve)) if experiment.budget else range(1, len(curve) + 1)
+            x, split = ("environment steps", "test") if experiment.budget else ("update", "training")
+            panels["curves"].plot(times, curve, color=colour, label=arm.label, linewidth=1.2)
+            panels["curves"].set(xlabel=x, ylabel=f"{split} success, %", ylim=(0, 100), title="Mean over runs")
+            panels["curves"].legend(loc="best" if experiment.budget else "upper left", fontsize="small")
     finals.set(xlabel="final test success, %", xlim=(0, 100), title="Each run, and the 95% interval")
     finals.set_yticks(range(len(shown)), [str(arm.label) for arm in shown.values()], fontsize="small")
     finals.invert_yaxis()
@@ -114,9 +142,32 @@ def _runs(records: list[Record], arm: str) -> list[Record]:
     return sorted((record for record in records if record["arm"] == arm), key=lambda record: record["n"])
 
 
-def _paired(records: list[Record], arm: str, other: str) -> list[float]:
-    theirs = {run["n"]: run["final"] for run in _runs(records, other)}
-    return [100 * (run["final"] - theirs[run["n"]]) for run in _runs(records, arm) if run["n"] in theirs]
+def _at_budget(experiment: Experiment, records: list[Record]) -> list[Record]:
+    """With a budget, a compared run's `curve` becomes its test success over the steps, and `final` that curve's end."""
+    if not (budget := experiment.budget):
+        return records
+    compared = {name for name, arm in experiment.arms.items() if arm.label}
+    compared |= {name for claim in experiment.claims for name in (claim.arm, claim.above)}
+
+    def cut(run: Record) -> Record:
+        steps, success = zip(*run["evaluations"], strict=True)
+        require(
+            steps[-1] >= budget, f"{run['arm']}-{run['n']} took {steps[-1]} steps of {budget}. Raise its --updates."
+        )
+        curve = np.interp(np.linspace(0, budget, 1001), steps, success)
+        return run | {"curve": 100 * curve, "final": float(curve[-1]), "average": float(curve.mean())}
+
+    return [cut(run) if run["arm"] in compared else run for run in records]
+
+
+def _differences(records: list[Record], claim: Claim) -> list[float]:
+    """In points, for each repeat that both arms have."""
+    theirs = {run["n"]: run for run in _runs(records, claim.above)}
+    pairs = [(run, theirs[run["n"]]) for run in _runs(records, claim.arm) if run["n"] in theirs]
+    if claim.measure != "steps_saved":
+        return [100 * (ours[claim.measure] - other[claim.measure]) for ours, other in pairs]
+    # The share of the curve, from its end backwards, that never falls below where the other one ends.
+    return [100 * float(np.cumprod(ours["curve"][::-1] >= other["curve"][-1]).mean()) for ours, other in pairs]
 
 
 def _provenance(records: list[Record]) -> list[str]:

@@ -28,6 +28,13 @@ def teacher(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("teacher"), seed=1, vocab_size=272, tie_word_embeddings=True)
 
 
+@pytest.fixture(scope="session")
+def speller(tmp_path_factory):
+    from support import make_speller
+
+    return make_speller(tmp_path_factory.mktemp("speller"))
+
+
 @pytest.fixture
 def settings(student, teacher, tmp_path):
     """For a short run of gats.py."""

@@ -5,9 +5,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from support import SMALL, lines, recorded_gradients
+from support import RESCUES, SMALL, lines, recorded_gradients
 
 import gats
+import ovcsd
+from baselines import sdar
 from common import ranks
 from common.episodes import Episode, Turn
 from common.logits import token_kl
@@ -42,7 +44,13 @@ def whole_run(student, teacher, out, **changes):
     return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl")
 
 
-def scenarios(student, teacher, folder, micro_batch_tokens):
+def run_with_skills(method, speller, out, **changes):
+    with recorded_gradients() as steps:
+        method.train(method.Config(**RESCUES | changes, student=speller, out=str(out)))
+    return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl")
+
+
+def scenarios(student, teacher, speller, folder, micro_batch_tokens):
     size = {"micro_batch_tokens": micro_batch_tokens}
     evaluation = {"eval_tasks": 7, "eval_temperature": 0.0, "parallel_episodes": 2 if ranks.SIZE > 1 else 7}
     results = {
@@ -58,17 +66,27 @@ def scenarios(student, teacher, folder, micro_batch_tokens):
     }
     with patch("common.policy._REPLICATE_UP_TO", 0):
         results["sharded teacher"] = every_loss(student, teacher, [20], **size)
+        as_at_7b = {"precision": "bf16", "lora_rank": 2, "reference_weight": 1.0, **size}
+        results["ovcsd in bf16"] = run_with_skills(ovcsd, speller, folder / "bf16", **as_at_7b)
     results["run"] = whole_run(student, teacher, folder / "run", lr=1e-6, **size, **evaluation)
+    for method in (ovcsd, sdar):
+        name, changes = method.__name__, {"lr": 1e-6, "minibatch_turns": 70, **size, **evaluation}
+        results[name] = run_with_skills(method, speller, folder / name, **changes)
+    results["one search"] = run_with_skills(
+        ovcsd, speller, folder / "one", lr=1e-6, tasks_per_update=1, updates=5, **size
+    )
     return results
 
 
 if __name__ == "__main__":
-    student, teacher, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    student, teacher, speller, folder = *sys.argv[1:4], Path(sys.argv[4])
     ranks.start()
     ranks.stop = lambda: None  # one process group serves all the runs
-    results = scenarios(student, teacher, folder, micro_batch_tokens=1)
+    results = scenarios(student, teacher, speller, folder, micro_batch_tokens=1)
     whole_run(student, teacher, folder / "straight", updates=3)
     for updates in (1, 3):
         whole_run(student, teacher, folder / "continued", updates=updates)
+    for name, updates in [("straight", 2), ("continued", 1), ("continued", 2)]:
+        run_with_skills(ovcsd, speller, folder / f"ovcsd-{name}", updates=updates, skill_check_tasks=2)
     torch.save(results, folder / f"rank{ranks.RANK}.pt")
     torch.distributed.destroy_process_group()

@@ -40,6 +40,15 @@ SMALL = {  # settings for a run of a few seconds
     "engine": "transformers",
     "precision": "fp32",
 }
+RESCUES = SMALL | {  # for ovcsd.py and baselines/sdar.py, with `make_speller`
+    "env": str(ROOT / "tests" / "lock.py"),
+    "tasks_per_update": 8,
+    "max_turns": 5,
+    "max_new_tokens": 3,
+    "lr": 1e-4,
+    "minibatch_turns": 1000,
+    "skill_check_tasks": 0,
+}
 
 
 def make_tokenizer(template=CHATML, swap=False, eos="<|im_end|>"):
@@ -60,6 +69,18 @@ def make_model(folder, kind="qwen2", seed=0, tokenizer=None, **changes):
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | changes)).save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def make_speller(folder):
+    """A random model that writes nothing but a, b, - and its stop token."""
+    model = plain_model(make_model(folder, initializer_range=0.05))
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 0.3  # a constant in the hidden state, which the head reads as a bias
+        model.lm_head.weight.mul_(0.5)[:, 0] = -8
+        written = [*make_tokenizer().convert_tokens_to_ids(list("ab-")), END]
+        model.lm_head.weight[written, 0] = torch.tensor([0, 0, -0.25, -0.4])
+    model.save_pretrained(folder)
     return str(folder)
 
 

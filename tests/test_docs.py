@@ -7,11 +7,13 @@ import pytest
 from support import ROOT
 
 import gats
-from baselines import grpo, sft
+import ovcsd
+from baselines import grpo, sdar, sft
 from bench import memory_budget
 from common.settings import parse
 
 SCRIPTS = {"gats.py": gats, "-m gats": gats, "-m baselines.grpo": grpo, "-m baselines.sft": sft}
+SCRIPTS |= {"ovcsd.py": ovcsd, "-m baselines.sdar": sdar}
 
 
 @pytest.mark.parametrize(("size", "billions"), [("1.5B", 1.54), ("7B", 7.61), ("14B", 14.77)])
@@ -32,7 +34,7 @@ def test_the_docs_show_the_present_budget():
 
 def test_every_training_command_parses(monkeypatch):
     monkeypatch.chdir(ROOT)
-    pages = [ROOT / "README.md", ROOT / "gats.py", *ROOT.glob("docs/*.md"), *ROOT.glob("baselines/*.py")]
+    pages = [ROOT / "README.md", *ROOT.glob("*.py"), *ROOT.glob("docs/*.md"), *ROOT.glob("baselines/*.py")]
     text = "\n".join(page.read_text() for page in pages).replace("\\\n", "")
     commands = re.findall(rf"^ *(?:python|torchrun --nproc_per_node \d) ({'|'.join(SCRIPTS)})(.*)$", text, re.MULTILINE)
     assert len(commands) > 10

@@ -159,6 +159,25 @@ def test_a_table_pairs_by_world_finds_the_gap_tests_slope_and_flags_an_older_mod
     assert "Made with an older `tiny-teacher`" in report.table(plan, records)
 
 
+def test_a_budget_compares_arms_at_equal_steps():
+    arms = {name: experiment.Arm("", 1, name) for name in "ab"}
+    claims = [experiment.Claim(measure, "a", "b", measure=measure) for measure in ("final", "average", "steps_saved")]
+    claims.append(experiment.Claim("never", "b", "a", measure="steps_saved"))
+    plan = experiment.Experiment("T", "", arms, claims, budget=1000, figures={"a.share": "A share"})
+    # a touches b's 0.3 early, falls back, and passes it for good at step 400. Both go on beyond the budget.
+    ours = [[0, 0], [100, 0.4], [300, 0.2], [500, 0.4], [1500, 0.9]]
+    records = [record("a", 1, 0.9) | {"evaluations": ours, "figures": {"share": 0.031}}]
+    records += [record("b", 1, 0.6) | {"evaluations": [[0, 0], [2000, 0.6]]}]
+    table = report.table(plan, records)
+    for row in ["a | 1 | 65.0 | 40.2", "b | 1 | 30.0 | 15.0", "final | 1 | +35.0", "average | 1 | +25.2"]:
+        assert f"| {row} |" in table
+    for row in ["steps_saved | 1 | +60.0", "never | 1 | +0.0", "A share | 1 | 3.1"]:
+        assert f"| {row} |" in table
+    plan.budget = 1501
+    with pytest.raises(UsageError, match="a-1 took 1500 steps of 1501"):
+        report.table(plan, records)
+
+
 def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path, capsys):
     plan, out = tmp_path / "plan.yaml", tmp_path / "a folder"
     plan.write_text(PLAN.replace("1e-4", "-1"))
@@ -171,6 +190,9 @@ def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path
     assert (out / "teacher-1" / "result.json").stat().st_mtime_ns == finished
     _, run = lines(out / "runs.jsonl")
     assert run["models"] == {name: models.fingerprint(models.resolve(name)) for name in TINY_MODELS}
+    assert [steps for steps, _ in run["evaluations"]] == [0, run["env_steps"]] and run["figures"] == {
+        "teacher_score": 0.5
+    }
     assert run["rollouts"] == 64 and "world: 1" in (out / "gats-1" / "config.yaml").read_text()
     assert "| It helps | 1 |" in (out / "table.md").read_text() and (out / "figure.png").stat().st_size > 5000
 
@@ -215,6 +237,9 @@ def test_ctrl_c_ends_every_run_and_the_same_command_continues(tmp_path):
         ("by: 5", "by: five", "must be a number"),
         ("plot: true", "sweep: {lr: 1e-3}", "needs a list"),
         ("claims:", "gap_test: {text: a, teacher: teacher, pairs: []}\nclaims:", "two or more pairs"),
+        ("by: 5", "measure: steps_saved", "with a `budget`"),
+        ("claims:", "budget: 7e3\nclaims:", "in plain digits"),
+        ("claims:", "figures: {grpo.share: A share}\nclaims:", "does not have"),
         ("arms:", "arms: [", "is not an experiment"),
     ],
 )

@@ -14,20 +14,23 @@ from support import ROOT, flags, launch, lines, make_model, relative_error
 from torch.distributed.run import parse_args
 
 import gats
-from baselines import grpo, sft
+import ovcsd
+from baselines import grpo, sdar, sft
 
 
 @pytest.fixture(scope="module")
-def two_ranks(student, teacher, tmp_path_factory):
+def two_ranks(student, teacher, speller, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    launch([ROOT / "tests" / "ranks_job.py", student, teacher, folder], ranks=2)
+    launch([ROOT / "tests" / "ranks_job.py", student, teacher, speller, folder], ranks=2)
     return folder
 
 
 @pytest.fixture(scope="module")
-def results(student, teacher, two_ranks, tmp_path_factory):
+def results(student, teacher, speller, two_ranks, tmp_path_factory):
     """One rank with whole minibatches; one rank with a row at a time; each of two ranks with a row at a time."""
-    alone = [ranks_job.scenarios(student, teacher, tmp_path_factory.mktemp("one"), size) for size in (10_000, 1)]
+    alone = [
+        ranks_job.scenarios(student, teacher, speller, tmp_path_factory.mktemp("one"), size) for size in (10_000, 1)
+    ]
     return alone + [torch.load(two_ranks / f"rank{rank}.pt") for rank in range(2)]
 
 
@@ -49,9 +52,14 @@ def test_mixed_precision_gives_fp32_gradients_near_the_exact_ones(results, scena
         assert 1e-4 < relative_error(result[scenario][0], results[0][exact][0]) < 0.1
 
 
-def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results):
-    (steps, metrics, evaluations), *others = (result["run"] for result in results)
-    assert len(steps) >= 4 and evaluations[0]["splits"]["test"]["episodes"] == 7
+@pytest.mark.parametrize(
+    ("scenario", "evaluated"), [("run", 7), ("ovcsd", 3), ("baselines.sdar", 3), ("one search", 0)]
+)
+def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results, scenario, evaluated):
+    (steps, metrics, evaluations), *others = (result[scenario] for result in results)
+    assert len(steps) >= 4 and evaluations[0]["splits"].get("test", {"episodes": 0})["episodes"] == evaluated
+    if scenario in ("ovcsd", "one search"):  # with one search, one rank makes every attempt and the other none
+        assert any(line["sites"] and line["suffix_kl"] for line in metrics)
     for other_steps, other_metrics, other_evaluations in others:
         assert max(relative_error(*pair) for pair in zip(other_steps, steps, strict=True)) < 1e-5
         assert other_evaluations == evaluations
@@ -59,9 +67,16 @@ def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results):
             assert ours | {"seconds": 0} == approx(theirs | {"seconds": 0}, abs=1e-4)
 
 
-def test_two_ranks_continue_to_the_same_weights(two_ranks):
+def test_ovcsd_trains_in_bf16_with_lora_and_a_sharded_reference(results):
+    for _, (first, second), _ in (result["ovcsd in bf16"] for result in results):
+        assert first["reference_kl"] < 1e-4 and first["reference_kl"] < second["reference_kl"]
+        assert first["suffix_kl"] > 0 and first["gradient_norm"] > 0 and second["logprob_gap"] < 0.05
+
+
+@pytest.mark.parametrize("prefix", ["", "ovcsd-"])
+def test_two_ranks_continue_to_the_same_weights(two_ranks, prefix):
     straight, continued = (
-        (two_ranks / name / "model/model.safetensors").read_bytes() for name in ("straight", "continued")
+        (two_ranks / (prefix + name) / "model/model.safetensors").read_bytes() for name in ("straight", "continued")
     )
     assert straight == continued
 
@@ -73,7 +88,7 @@ def test_an_error_on_one_rank_ends_the_run_with_its_traceback(settings, tmp_path
     assert "ZeroDivisionError" in launch([tmp_path / "fork.py", *flags(**settings)], ranks=2, status=1)
 
 
-@pytest.mark.parametrize("method", [gats, grpo, sft])
+@pytest.mark.parametrize("method", [gats, ovcsd, grpo, sdar, sft])
 def test_torchrun_passes_every_flag_on(method):
     arguments = [word for field in fields(method.Config) for word in (f"--{field.name}", "1")]
     assert parse_args(["--nproc_per_node", "8", "gats.py", *arguments]).training_script_args == arguments

@@ -1,0 +1,127 @@
+"""SDAR: self-distilled agentic reinforcement learning (arXiv:2605.15155), OVCSD's strongest baseline.
+
+The student's own replies are scored again with skills in the prompt. A token that the skills make likelier is pushed
+up, and one that they make less likely is left nearly alone. No teacher plays, and nothing is verified. For each
+sampled token, with rho = pi / pi_old:
+
+    g = log pi_old(with skills) - log pi
+    L = L_grpo + 0.01 * L_ref + 0.01 * mean(stopgrad(sigmoid(5 * g)) * g)        mean: over all reply tokens
+
+L_grpo is that of baselines/grpo.py, and L_ref = exp(x) - x - 1 with x = log pi_ref - log pi has the same average.
+Its paper's GRPO + OPSD is `--gate_sharpness 0`, and its OPSD is `--grpo_weight 0`. The other settings are those of
+ovcsd.py, but every term here covers the whole reply, reasoning included. Prompts and skills are our own. A prompt with
+skills is scored whole, even where they take it past --max_context.
+
+    python -m baselines.sdar
+    torchrun --nproc_per_node 8 -m baselines.sdar --student Qwen2.5-7B
+"""
+
+from dataclasses import dataclass
+from statistics import mean, pstdev
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from common.episodes import Episode, Turn, flatten, turns_of
+from common.logits import sampled_kl
+from common.run import Run
+from common.settings import Settings, main
+from common.skills import Skills
+
+
+@dataclass
+class Config(Settings):
+    """GRPO, plus gated distillation from the same model with skills in its prompt."""
+
+    updates: int = 100  # 0 only evaluates
+    tasks_per_update: int = 8  # over all ranks
+    history: int | Literal["all"] = 4  # earlier turns that a prompt keeps
+    max_context: int = 4608  # an episode ends when its next prompt and a full reply would not fit
+    minibatch_turns: int = 100_000  # about this many turns in an optimiser step: by default, one step an update
+    clip: float = 0.2  # how far the probability ratio may move before its gradient stops
+    reference_weight: float = 0.01  # of the KL to the student before training; 0 loads no copy of it
+
+    skills: str | None = None  # a YAML or JSON file (default: the environment's own)
+    skill_check_tasks: int = 64  # training tasks played with skills and without, at the start; 0 checks nothing
+    grpo_weight: float = 1.0  # of L_grpo
+    distill_weight: float = 0.01  # of the gated term
+    gate_sharpness: float = 5.0  # 0 holds the gate at 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "clip", "reference_weight", "skill_check_tasks")
+        self.at_least(0, "grpo_weight", "distill_weight", "gate_sharpness")
+
+
+LAPTOP = {
+    "env": "chores",
+    "tasks_per_update": 4,
+    "max_new_tokens": 6,
+    "history": "all",
+    "max_context": 4096,
+    "lr": 8e-4,
+    "gradient_checkpointing": False,
+    "parallel_episodes": 256,
+    "eval_every": 10,
+    "eval_samples": 8,
+    "save_every": 50,
+}
+
+
+def group_advantages(groups: list[list[Episode]]) -> dict[Turn, float]:
+    """Every turn gets its episode's advantage."""
+    advantages: dict[Turn, float] = {}
+    for group in groups:
+        rewards = [float(episode.success) for episode in group]
+        centre, spread = mean(rewards), pstdev(rewards)
+        for episode, reward in zip(group, rewards, strict=True):
+            advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))
+    return advantages
+
+
+def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """All tensors are (reply tokens,)."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def gated_loss(gain: Tensor, sharpness: float) -> Tensor:
+    """`gain` is g, whose gradient is that of -log pi."""
+    return torch.sigmoid(sharpness * gain.detach()) * gain
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg, __file__) as run:
+        skills = Skills(run, cfg.skills)
+        student, player = run.load()
+        reference = run.reference() if cfg.updates and cfg.reference_weight else None
+        check = skills.check(player, cfg.skill_check_tasks)
+
+        for update in run.updates():  # resumes, evaluates without skills, saves, draws the progress bar
+            groups = player.play(run.tasks(update), cfg.group_size, update)
+            episodes = flatten(groups)
+            advantages = group_advantages(groups)
+            with_skills = [player.retell(episode, skills(episode.task)) for episode in episodes]
+            scores = student.score(with_skills)
+            taught = {ours: scores[told] for ours, told in zip(turns_of(episodes), turns_of(with_skills), strict=True)}
+            reference_logprobs = reference.score(episodes) if reference else {}
+
+            for minibatch in student.minibatches(episodes):
+                for batch in minibatch:
+                    logprobs, old_logprobs = student.new_and_old_logprobs(batch)  # (reply tokens,)
+                    ratio = (logprobs - old_logprobs).exp()
+                    grpo = batch.episode_mean(grpo_loss(ratio, batch.per_token(advantages), cfg.clip))
+                    start = batch.per_token(reference_logprobs) if reference else logprobs
+                    drift = batch.episode_mean(sampled_kl(logprobs, start))
+                    gated = batch.token_mean(gated_loss(batch.per_token(taught) - logprobs, cfg.gate_sharpness))
+                    loss = cfg.grpo_weight * grpo + cfg.reference_weight * drift + cfg.distill_weight * gated
+                    clipped = batch.token_mean((ratio - 1).abs() > cfg.clip)
+                    student.backward(loss, clip_fraction=clipped, reference_kl=drift, gated_gain=gated)
+                student.step()
+
+            run.log(episodes)
+        run.finish(**check)
+
+
+if __name__ == "__main__":
+    main(train, Config, LAPTOP)

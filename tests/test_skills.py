@@ -1,0 +1,97 @@
+import json
+from pathlib import Path
+
+import pytest
+from parity import Parity
+from support import PARITY, RESCUES, ROOT
+
+import ovcsd
+from baselines import sdar
+from common import skills
+from envs import UsageError
+
+BANK = {
+    "general": ["Look.", "no"],
+    "by_type": {"odd": "Go left: twice."},
+    "by_task": {"train 1": ["é"]},
+    "mistakes": ["Wait."],
+}
+YAML = 'mistakes: [Wait.]\ngeneral:\n  - Look.\n  - no\nby_type:\n  odd: "Go left: twice."\nby_task:\n  train 1: [é]\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.yaml", YAML.encode()),
+        (
+            "a.yml",
+            ("\ufeff" + YAML.replace("\n", "\r\n\r\n").replace("odd", "Odd").replace("general", "GENERAL")).encode(),
+        ),
+        ("a.yaml", YAML.encode("utf-16")),
+        ("a.json", json.dumps(BANK).encode()),
+        ("A.JSON", json.dumps(BANK, indent="\t", ensure_ascii=False).encode("utf-8-sig")),
+    ],
+)
+def test_a_task_gets_the_general_skills_its_types_its_own_and_the_mistakes(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    text = skills.read(tmp_path / name, Parity())
+    assert text("train 1") == "Look.\nno\nGo left: twice.\né\nWait."
+    assert text("train 2") == "Look.\nno\nWait."
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", "generel: [a]", "has 'generel', which is none of general, by_type"),
+        ("a.yaml", "by_type: {heat: a}", "has 'heat', which is none of even, odd"),
+        ("a.yaml", "by_task: {train 77: a}", "has 'train 77'"),
+        ("a.yaml", "by_type: [a]", "by_type must map names"),
+        ("a.yaml", "general: [a]\ngeneral: [b]", "'general' stands twice"),
+        ("a.yaml", "by_type: {odd: a, ODD: b}", "'odd' stands twice"),
+        ("a.json", '{"general": ["a"], "general": ["b"]}', "'general' stands twice"),
+        ("a.yaml", "- a\n- Tip: look", "skill 2 of 'general' is not a text"),
+        ("a.yaml", "general: [a", "line 1"),
+        ("a.json", "{", "line 1"),
+        ("a.yaml", "", "the file must map names"),
+        ("a.yaml", "general: []", "no skill for any training task"),
+        pytest.param("a.yaml", "#" * 10_000_001, "larger than", id="too large"),
+        ("a.yaml", None, "is not a file"),
+    ],
+)
+def test_a_faulty_file_is_refused_before_any_training(speller, tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(UsageError, match=message):
+        ovcsd.train(
+            ovcsd.Config(
+                **RESCUES | {"env": PARITY}, student=speller, skills=str(tmp_path / name), out=str(tmp_path / "run")
+            )
+        )
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("method", [ovcsd, sdar])
+def test_useless_skills_warn_once_and_changed_ones_stop_a_continued_run(method, tmp_path, capsys):
+    file, out = tmp_path / "skills.yaml", tmp_path / "run"
+    file.write_text("by_type: {tidy: You can take the cup from the box.}")
+
+    def train(updates):
+        short = {"updates": updates, "eval_tasks": 0, "skill_check_tasks": 4, "tasks_per_update": 1}
+        method.train(method.Config(**method.LAPTOP | short, skills=str(file), out=str(out)))
+        return capsys.readouterr().out
+
+    first = train(1)
+    assert "the skills do not help" in first and "63 of 72 training tasks have no skills" in first
+    assert "do not help" not in train(2)
+    assert json.loads(Path(out, "result.json").read_text())["success_with_skills"] == 0
+    file.write_text("- Another.")
+    with pytest.raises(UsageError, match="skills have changed"):
+        train(3)
+
+
+def test_only_training_needs_skills(tmp_path):
+    settings = ovcsd.LAPTOP | {"env": str(ROOT / "docs" / "guess.py"), "eval_tasks": 1, "out": str(tmp_path)}
+    with pytest.raises(UsageError, match="Give some with --skills FILE"):
+        ovcsd.train(ovcsd.Config(**settings))
+    ovcsd.train(ovcsd.Config(**settings, updates=0))
+    assert json.loads((tmp_path / "result.json").read_text())["success_with_skills"] is None
