@@ -133,4 +133,5 @@ class _TensorBytes(TorchDispatchMode):
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:
-    return {value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
+    tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    return {tensor.untyped_storage() for tensor in tensors if not tensor.is_mkldnn}  # blocked weights show no storage
