@@ -60,7 +60,7 @@ LAPTOP = {
     "max_new_tokens": 6,
     "history": "all",
     "max_context": 4096,
-    "lr": 8e-4,
+    "lr": 4e-4,
     "gradient_checkpointing": False,
     "parallel_episodes": 256,
     "eval_every": 10,
