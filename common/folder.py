@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -33,7 +33,7 @@ def choose(cfg: Settings, script: Path) -> Path:
     return Path("runs", ranks.gather(name)[0])
 
 
-def check(folder: Path, cfg: Settings, extendable: bool) -> None:
+def check(folder: Path, cfg: Settings, extendable: bool, free: Iterable[str] = ()) -> None:
     """Refuse a folder that these settings must not write to."""
     if not (folder / "config.yaml").is_file():
         empty = not folder.exists() or (
@@ -48,7 +48,7 @@ def check(folder: Path, cfg: Settings, extendable: bool) -> None:
         f"{folder} has lost its checkpoint and cannot be continued. Give another --out; it can still be a --student.",
     )
     stored = asdict(type(cfg)()) | stored  # a setting that is newer than the run had its default
-    free = FREE_SETTINGS | ({"updates"} if extendable and cfg.updates > stored["updates"] else set())
+    free = {*free, *FREE_SETTINGS} | ({"updates"} if extendable and cfg.updates > stored["updates"] else set())
     changes = [
         f"  --{k} was {stored[k]!r} and is now {v!r}" for k, v in wanted.items() if k not in free and v != stored[k]
     ]

@@ -48,7 +48,7 @@ def resolve(name: str) -> str:
 
 
 def shipped_name(model: str) -> str | None:
-    """`tiny` or `tiny-teacher`, if that is what the resolved `model` is."""
+    """A name such as `tiny`, if that is what the resolved `model` is."""
     return Path(model).name if Path(model).parent == _SHIPPED else None
 
 
@@ -59,6 +59,15 @@ def fingerprint(folder: str | Path) -> str:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)  # in pieces: every rank may be reading a large model
     return digest.hexdigest()[:12]
+
+
+def identity(model: str) -> str:
+    """A hub id, or the fingerprint of a folder, whose weights may change or move."""
+    return fingerprint(model) if Path(model).is_dir() else model
+
+
+def context_limit(name: str) -> int | None:
+    return getattr(load_config(name).get_text_config(), "max_position_embeddings", None)
 
 
 def require_extra(package: str, extra: str) -> None:

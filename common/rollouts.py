@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
@@ -44,6 +44,7 @@ class Player:
     pool: Pool
     sampler: Sampler
     weights: Callable[[], Iterable[tuple[str, Tensor]]]
+    hint_role: Literal["user", "system"] = "user"  # a hint heads the first message, or is a message of its own
 
     def play(
         self,
@@ -65,9 +66,7 @@ class Player:
             sample = self._sampling(slot, f"{key}/{task}/{number}", heat)
             return self._episode(task, slot, sample, hint(task) if hint else "")
 
-        self.sampler.wake(self.weights())
-        episodes = self._run(len(tasks) * group_size, script)
-        self.sampler.sleep()
+        episodes = self._run_awake(len(tasks) * group_size, script)
         return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
 
     def explore(self, searches: list[Generator[Branch, Episode, _T]], key: int | str) -> list[_T]:
@@ -88,12 +87,7 @@ class Player:
                 sample = self._sampling(slot, f"{key}/{task}/{number}/branch {count}", self.cfg.temperature)
                 episode = yield from self._episode(task, slot, sample, branch.hint, branch)
 
-        if not searches:
-            return []
-        self.sampler.wake(self.weights())
-        results = self._run(len(searches), script)
-        self.sampler.sleep()
-        return results
+        return self._run_awake(len(searches), script)
 
     def demonstrate(self, tasks: list[str], hint: Callable[[str], str] | None = None) -> list[Episode]:
         """An episode of the environment's expert for each task, written as if the student had replied so."""
@@ -108,12 +102,30 @@ class Player:
 
         return self._run(len(tasks), script)
 
+    def answer(self, prompts: dict[str, str], temperature: float) -> dict[str, str]:
+        """One reply to each prompt, with no environment. A prompt's key seeds it."""
+        keys = list(prompts)
+
+        def script(number: int, slot: int) -> _Script[str]:
+            prompt = self.chat.opening(prompts[keys[number]])
+            if len(prompt) + self.cfg.max_new_tokens > self.cfg.max_context:
+                return ""
+            reply = yield from self._sampling(slot, keys[number], temperature)(0, prompt)
+            return self.chat.decode(reply[0]) if reply else ""
+
+        return dict(zip(keys, self._run_awake(len(keys), script), strict=True))
+
     def retell(self, episode: Episode, hint: str = "") -> Episode:
         """The same replies and observations, in the prompts that they would have had under another hint, or none."""
-        message, turns = first_message(hint, self.pool.env.instructions, episode.opening), list[Turn]()
+        turns: list[Turn] = []
         for turn in episode.turns:
-            turns.append(replace(turn, prompt=self.chat.prompt(message, turns, self.cfg.history), logprobs=[]))
+            turns.append(replace(turn, prompt=self._prompt(hint, episode.opening, turns), logprobs=[]))
         return replace(episode, turns=turns)
+
+    def _prompt(self, hint: str, opening: str, turns: list[Turn]) -> list[int]:
+        system, head = (hint, "") if self.hint_role == "system" else ("", hint)
+        message = first_message(head, self.pool.env.instructions, opening)
+        return self.chat.prompt(message, turns, self.cfg.history, system)
 
     def _sampling(self, slot: int, name: str, temperature: float) -> _Act:
         def sample(turn: int, prompt: list[int]) -> _Script[Reply]:
@@ -130,9 +142,8 @@ class Player:
             episode = self.retell(episode, hint)
             if not reached:
                 return replace(episode, ending="replay_failed")
-        message = first_message(hint, env.instructions, episode.opening)
         for turn in range(len(episode.turns), cfg.max_turns or env.max_turns):
-            prompt = chat.prompt(message, episode.turns, cfg.history)
+            prompt = self._prompt(hint, episode.opening, episode.turns)
             if len(prompt) + cfg.max_new_tokens > cfg.max_context:
                 return replace(episode, ending="context_limit")  # a loss like any other: no prompt is ever cut
             if (answer := (yield from act(turn, prompt))) is None:
@@ -159,6 +170,14 @@ class Player:
             if step.done or step.success or canonical(step.observation) != canonical(turn.observation):
                 return False
         return True
+
+    def _run_awake(self, count: int, start: Callable[[int, int], _Script[_T]]) -> list[_T]:
+        if not count:
+            return []
+        self.sampler.wake(self.weights())
+        results = self._run(count, start)
+        self.sampler.sleep()
+        return results
 
     def _run(self, count: int, start: Callable[[int, int], _Script[_T]]) -> list[_T]:
         """The results of `start(number, slot)` for each number below `count`."""

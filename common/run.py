@@ -6,9 +6,10 @@ import os
 import random
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self, TypeVar
@@ -37,12 +38,14 @@ class _Reference:
 class Run:
     """One training, in one folder. Entering it checks the input; no model is loaded before `load`.
 
-    A method passes `extendable=False` if a schedule depends on `--updates`, which then cannot grow later.
+    A method passes `extendable=False` if a schedule depends on `--updates`, which then cannot grow later. `free`
+    names those of its settings that may change when the run is continued.
     """
 
-    def __init__(self, cfg: Settings, script: str, extendable: bool = True) -> None:
-        self.cfg, self._script, self._extendable = cfg, Path(script), extendable
+    def __init__(self, cfg: Settings, script: str, extendable: bool = True, free: Iterable[str] = ()) -> None:
+        self.cfg, self._script, self._extendable, self._free = cfg, Path(script), extendable, free
         self._states: list[Any] = []
+        self._evaluations: dict[int, dict[str, Any]] = {}  # by update and split
         self._sampler: Sampler | None = None
         self._warned_of_overflow = False
 
@@ -60,13 +63,14 @@ class Run:
             # A shipped model may change with the package, so a run records its name and keeps a copy to continue from.
             self._shipped, copy = models.shipped_name(cfg.student), self.folder / "start"
             self._recorded = replace(cfg, student=self._shipped or cfg.student)
-            self._start = str(copy) if self._shipped and copy.is_dir() else cfg.student
-            self._tokenizer = models.load_tokenizer(self._start)
-            limit = getattr(models.load_config(self._start).get_text_config(), "max_position_embeddings", None)
+            self.start = str(copy) if self._shipped and copy.is_dir() else cfg.student
+            self._tokenizer = models.load_tokenizer(self.start)
+            self.chat = Chat(self._tokenizer)
+            limit = models.context_limit(self.start)
             require(
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
             )
-            folder.check(self.folder, self._recorded, self._extendable)
+            folder.check(self.folder, self._recorded, self._extendable, self._free)
             cleanup.enter_context(folder.lock(self.folder))
             self._cleanup = cleanup.pop_all()
         return self
@@ -86,7 +90,7 @@ class Run:
 
     def load(self) -> tuple[Student, Player]:
         """Take the device."""
-        cfg, chat = replace(self.cfg, student=self._start), Chat(self._tokenizer)
+        cfg, chat = replace(self.cfg, student=self.start), self.chat
         if ranks.DEVICE.type == "cuda":
             torch.cuda.set_device(ranks.DEVICE)
         kind = VllmSampler if cfg.engine == "vllm" else TransformersSampler
@@ -95,13 +99,35 @@ class Run:
         self._player = Player(cfg, chat, self._pool, self._sampler, self._student.weights)
         return self._student, self._player
 
+    @cached_property
+    def origin(self) -> str:
+        """Names the weights in `start`, the student before the first update. They must be what they were then."""
+        present, known = models.identity(self.start), self.remember(_Reference())
+        require(known.digest in (None, present), f"{self.start} has changed since {self.folder} began from it.")
+        known.digest = present
+        return present
+
     def reference(self) -> Policy:
         """A frozen copy of the student as it was before the first update."""
-        if Path(self._start).is_dir():  # such as another run's model, which changes if that run goes on
-            present, known = models.fingerprint(self._start), self.remember(_Reference())
-            require(known.digest in (None, present), f"{self._start} has changed since {self.folder} began from it.")
-            known.digest = present
-        return Policy(self._start, self.cfg)
+        _ = self.origin  # checks them: another run's model changes if that run goes on
+        return Policy(self.start, self.cfg)
+
+    def guest(self, name: str, **changes: Any) -> Player:
+        """Another model as a player. It samples with transformers, since a process has room for one vLLM engine."""
+        cfg, tokenizer = replace(self.cfg, student=name, **changes), models.load_tokenizer(name)
+        cfg.max_context = min(cfg.max_context, models.context_limit(name) or cfg.max_context)
+        chat, dtype = Chat(tokenizer), models.compute_dtype(cfg)
+
+        def weights() -> Iterator[tuple[str, torch.Tensor]]:
+            return ((key, w.data.to(ranks.DEVICE, dtype)) for key, w in models.load_model(name).named_parameters())
+
+        sampler = TransformersSampler(cfg, models.vocabulary_size(name, tokenizer), chat.stop_ids)
+        return Player(cfg, chat, self._pool, sampler, weights)
+
+    def claim(self) -> None:
+        """Make the folder a run's now, for a method that writes files of its own before `updates`."""
+        if not ranks.gather((self.folder / "config.yaml").is_file())[0]:
+            folder.begin(self.folder, self._recorded, self._script, 0)
 
     def updates(self) -> Iterator[int]:
         """The updates still to do, counted from 1. Between them it evaluates and saves."""
@@ -109,7 +135,7 @@ class Run:
         done = checkpoint.load(self.folder / "checkpoint", self._student)
         folder.begin(self.folder, self._recorded, self._script, done)
         if self._shipped and ranks.RANK == 0 and not (self.folder / "start").is_dir():
-            shutil.copytree(self._start, self.folder / ".start", dirs_exist_ok=True).rename(self.folder / "start")
+            shutil.copytree(self.start, self.folder / ".start", dirs_exist_ok=True).rename(self.folder / "start")
         ranks.say(f"Continuing {self.folder} after update {done}." if done else f"Starting {self.folder}.")
         self._evaluations = {
             line["update"]: line["splits"] for line in folder.read_lines(self.folder / "evaluations.jsonl")
@@ -131,9 +157,9 @@ class Run:
                         self._draw()
                 self._evaluate(self._update)
 
-    def tasks(self, update: int) -> list[str]:
-        """The training tasks of an update. Every task comes up once before any comes up again."""
-        train, count = self.splits["train"], self.cfg.tasks_per_update
+    def tasks(self, update: int, among: list[str] | None = None) -> list[str]:
+        """An update's tasks, from the training split or `among`. Each comes up once before any comes up again."""
+        train, count = among or self.splits["train"], self.cfg.tasks_per_update
         places = [divmod(i, len(train)) for i in range((update - 1) * count, update * count)]
         orders = {epoch: _shuffled(train, f"{self.cfg.seed}/{epoch}") for epoch in dict(places)}
         return [orders[epoch][i] for epoch, i in places]
@@ -174,10 +200,11 @@ class Run:
             if ranks.RANK == 0:
                 shutil.rmtree(self.folder / "model", ignore_errors=True)
                 draft.rename(self.folder / "model")
-        details = {"before": self._evaluations[0], "final": self._evaluations[self.cfg.updates]}
+        details = {"before": self._evaluations.get(0, {}), "final": self._evaluations.get(self.cfg.updates, {})}
         rates = {when: {split: figures["success"] for split, figures in details[when].items()} for when in details}
         result = {"format": folder.FORMAT, **rates, "updates": self.cfg.updates, **own, "details": details}
-        self._draw()
+        if self._evaluations:  # there are none if the method ended before `updates`
+            self._draw()
         folder.write(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
         for split, final in details["final"].items():
             before = details["before"][split]
@@ -185,7 +212,8 @@ class Run:
                 f"{split}: success {before['success']:.1%} -> {final['success']:.1%}, valid actions "
                 f"{before['valid_actions']:.1%} -> {final['valid_actions']:.1%} ({final['episodes']} episodes)"
             )
-        ranks.say(f"The result is in {self.folder / 'result.json'}, and the curve in {self.folder / 'curve.png'}.")
+        curve = f", and the curve in {self.folder / 'curve.png'}" if self._evaluations else ""
+        ranks.say(f"The result is in {self.folder / 'result.json'}{curve}.")
         ranks.barrier()
 
     def _is_due(self, update: int, every: int) -> bool:
@@ -199,7 +227,8 @@ class Run:
         for split in self.splits:
             if split == "train" or not (tasks := self.sample_tasks(split, cfg.eval_tasks)):
                 continue
-            episodes = flatten(self._player.play(tasks, cfg.eval_samples, "evaluation", cfg.eval_temperature))
+            groups = self._player.play(tasks, cfg.eval_samples, "evaluation", cfg.eval_temperature)
+            episodes, wins = flatten(groups), [sum(episode.success for episode in group) for group in groups]
             by_type: dict[str, list[Episode]] = {}
             for episode in episodes:
                 by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
@@ -207,6 +236,7 @@ class Run:
             splits[split] = summarize(episodes) | {
                 "episodes": len(episodes),
                 "tasks": len(tasks),
+                "tasks_by_wins": [wins.count(count) for count in range(cfg.eval_samples + 1)],
                 "interval": interval,
                 "by_type": {
                     kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_BUILT_IN = ("alfworld", "chores")
+_BUILT_IN = ("alfworld", "chores", "passcode")
 
 
 class UsageError(Exception):
@@ -77,8 +77,9 @@ class Env(ABC):
 
 
 def provides(env: Env, method: str) -> bool:
-    """Whether `env` has the optional `expert` or `skills`."""
-    return getattr(type(env), method) is not getattr(Env, method)
+    """Whether `env` has the optional `expert` or `skills`. A wrapper has those of the environment in `wrapped`."""
+    inner = getattr(env, "wrapped", None)
+    return provides(inner, method) if isinstance(inner, Env) else getattr(type(env), method) is not getattr(Env, method)
 
 
 def make(name: str, env_args: dict[str, Any] | None = None) -> Env:

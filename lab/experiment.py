@@ -43,7 +43,8 @@ class Claim:
     arm: str
     above: str
     by: float | None = None  # the target in points; without one the difference is only reported
-    measure: str = "final"  # with a budget, also "average" or "steps_saved": see `report._differences`
+    measure: str = "final"  # or one of `columns`; with a budget, "average" or "steps_saved": see `report._differences`
+    at_most: float | None = None  # instead of `by`, for a claim that there is no gain
 
 
 @dataclass
@@ -56,6 +57,14 @@ class GapTest:
 
 
 @dataclass
+class Correlation:
+    """How well figures that are known before training rank the arms' final success."""
+
+    scores: list[str]  # among `columns`
+    over: dict[str, list[str]]  # sets of arms, by name; the last is drawn
+
+
+@dataclass
 class Experiment:
     title: str
     every_run: str  # flags for all arms
@@ -64,6 +73,8 @@ class Experiment:
     gap_test: GapTest | None = None
     budget: int | None = None  # environment steps at which arms are compared; without one, they are at their ends
     figures: dict[str, str] = field(default_factory=dict)  # ARM.KEY, a share in that arm's result.json -> its text
+    columns: dict[str, str] = field(default_factory=dict)  # KEY in result.json -> its heading in the table of arms
+    correlation: Correlation | None = None
 
     def command(self, arm: str) -> str:
         module, _, flags = self.arms[arm].run.strip().partition(" ")
@@ -88,7 +99,10 @@ def read(path: Path) -> Experiment:
                 arms["-".join([name, *map(str, values)])] = Arm(**arm | changes)
         claims = [Claim(**claim) for claim in given.get("claims", [])]
         gap_test = GapTest(**given["gap_test"]) if "gap_test" in given else None
-        experiment = Experiment(**given | {"arms": arms, "claims": claims, "gap_test": gap_test})
+        correlation = Correlation(**given["correlation"]) if "correlation" in given else None
+        parts = {"arms": arms, "claims": claims, "gap_test": gap_test, "correlation": correlation}
+        experiment = Experiment(**given | parts)
+        columns, ranked = [*experiment.columns.keys()], [*correlation.over.values()] if correlation else []
     except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is not an experiment ({type(error).__name__}: {error}). See lab/gats.yaml.") from None
 
@@ -104,22 +118,28 @@ def read(path: Path) -> Experiment:
                 earlier.get(need, 0) >= arm.repeats, f"{path}: {name} needs an earlier arm {need}, repeated as often."
             )
         earlier[name] = arm.repeats
-    require(all(isinstance(claim.by, int | float | None) for claim in claims), f"{path}: `by` must be a number.")
+    targets = [target for claim in claims for target in (claim.by, claim.at_most)]
+    require(all(isinstance(t, int | float | None) for t in targets), f"{path}: `by` or `at_most` must be a number.")
+    if correlation:
+        sets = ranked and all(isinstance(names, list) and len(names) > 2 for names in ranked)
+        known = isinstance(correlation.scores, list) and all(score in columns for score in correlation.scores)
+        require(sets and known, f"{path}: a correlation needs `scores` from `columns`, `over` three or more arms.")
     if gap_test:
         paired = isinstance(gap_test.pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in gap_test.pairs)
         require(paired and len(gap_test.pairs) > 1, f"{path}: the gap test needs two or more pairs of arms.")
-    budget, measures = experiment.budget, ["final", *["average", "steps_saved"] * bool(experiment.budget)]
+    budget, measures = experiment.budget, ["final", *columns, *["average", "steps_saved"] * bool(experiment.budget)]
     require(
         budget is None or (type(budget) is int and budget > 0), f"{path}: `budget` must be 1 or more, in plain digits."
     )
     require(
         all(claim.measure in measures for claim in claims),
-        f"{path}: a `measure` is final or, with a `budget`, average or steps_saved.",
+        f"{path}: a `measure` is final, one of `columns` or, with a `budget`, average or steps_saved.",
     )
     require(isinstance(experiment.figures, dict), f"{path}: `figures` must map each ARM.KEY to a text.")
     named = [name for claim in claims for name in (claim.arm, claim.above)]
     named += [str(figure).rpartition(".")[0] for figure in experiment.figures]
     named += [gap_test.teacher, *(name for pair in gap_test.pairs for name in pair)] if gap_test else []
+    named += [name for names in ranked for name in names]
     require(set(named) <= set(arms), f"{path} names arms that it does not have: {sorted(set(named) - set(arms))}.")
     return experiment
 

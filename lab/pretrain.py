@@ -1,13 +1,15 @@
-"""`python -m lab.pretrain`: makes the models `tiny` and `tiny-teacher` from scratch.
+"""`python -m lab.pretrain`: makes the models `tiny`, `tiny-teacher` and `tiny-reader` from scratch.
 
 They clone a scripted player of `chores`, who meets a new world in every episode, never one of the worlds 0-999. So
 they learn the commands, not to repeat a wrong guess, and to follow a hint, but none of a world's hidden facts.
-Prompts come from the functions that build them in training, so a new kind of prompt is added in `_episode`.
+Prompts come from the functions that build them in training, so a new kind of prompt is added in `_play`.
+`tiny-reader` meets the hints of pi_selection.py instead of skills.
 """
 
 import argparse
 import random
 import tempfile
+from collections.abc import Callable, Sized
 from pathlib import Path
 
 import torch
@@ -17,19 +19,26 @@ from tokenizers.models import BPE
 from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import pi_selection as pi
 from common import models, ranks
 from common.chat import Chat, first_message
 from common.episodes import Episode, Turn
 from common.policy import Student
 from common.settings import Settings
+from envs import Env
 from envs.chores import JOBS, MACHINES, PLACES, THINGS, Chores
+from envs.passcode import Passcode
+from lab import scripted
 
-_SHAPES = {"tiny": (3, 96), "tiny-teacher": (2, 64)}  # layers and width
+_SHAPES = {"tiny": (3, 96), "tiny-teacher": (2, 64), "tiny-reader": (3, 96)}  # layers and width
+_STEPS = {"tiny": 1200, "tiny-teacher": 1200, "tiny-reader": 2400}
 _WORLDS = range(1000, 10**9)
 _EPISODES_PER_STEP, _LR = 32, 3e-3
 # A clone of flawless play is so sure of itself that neither rewards nor a teacher can move it. These two prevent that.
 _SLIPS = 0.15  # this share of commands is random. They stay in the chat, but are not trained on
 _LABEL_SMOOTHING = 0.01
+_READER_SLIPS = 0.35  # its player never guesses, so slips alone show it what follows a wrong command
+_READ_KINDS = ("", "", "", *["action", "action_obs"] * 3, *pi.WRITTEN, *pi.CONTROLS)
 # Left alone, a model that guesses has the same state after "take the cup" as after "take the egg", and what it later
 # learns of one thing spreads to all. So each state is also pulled towards a random code of the token just read.
 _CODE_WEIGHT = 0.5
@@ -39,10 +48,11 @@ _TEMPLATE = (
 )
 
 _Exchange = tuple[str, str, bool]  # a command, the world's answer, and whether the command was a slip
+_Script = Callable[[random.Random, Callable[[str], Sized]], tuple[str, str, list[_Exchange]]]  # see `_play`
 
 
-def _play(draw: random.Random) -> tuple[str, list[_Exchange]]:
-    """The first message and the turns of one episode. With a hint the player follows it; without, it guesses."""
+def _play(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str, list[_Exchange]]:
+    """An episode's system message, first message and turns. With a hint the player follows it; without, it guesses."""
     env = Chores(world=draw.choice(_WORLDS), mistakes=draw.randint(1, 4))
     task, other_task = draw.sample([task for split in env.splits().values() for task in split], 2)
     hint = env.skills(task) if draw.random() < 0.5 else ""
@@ -63,7 +73,57 @@ def _play(draw: random.Random) -> tuple[str, list[_Exchange]]:
         exchanges.append((command, step.observation, slip))
         if step.done:
             break
-    return message, exchanges
+    return "", message, exchanges
+
+
+def _read(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str, list[_Exchange]]:
+    """Like `_play`. All that is trained on is right, so the model learns for itself what each hint gives away.
+
+    Only the use of a passcode is scripted: one that is the whole hint is handed in at once, and one beside a
+    trajectory at times at once, and at times after a mistake.
+    """
+    world, with_code = {"world": draw.choice(_WORLDS), "mistakes": draw.choice([1, 1, 2, 4, 6])}, draw.random() < 0.3
+    env = Passcode("chores", world, salt=str(draw.random())) if with_code else Chores(**world)
+    task, other = draw.sample([task for split in env.splits().values() for task in split], 2)
+    kind = draw.choice(["", "action_obs", *pi.PASSCODE] if with_code else _READ_KINDS)
+    seen = _attempt(env, other if kind.startswith("mismatched") else task, draw, draw.choice([1, 1, 0.6, 0.3, 0.1]))
+    if kind in pi.WRITTEN:
+        pair = [_attempt(env, task, draw, 1), _attempt(env, task, draw, 0)]
+        request = pi.request(kind, env, pair if kind == "checklist" else [seen])
+        hint = pi.written_hint(kind, scripted.write(request)) or ""
+    else:
+        hint = kind and pi.copied_hint(kind, env, task, None if kind == "key_only" else seen, encode)
+    message, exchanges = first_message("", env.instructions, env.reset(task)), list[_Exchange]()
+
+    tempted = kind == "key_only" or draw.random() < 0.15
+    for _ in range(env.max_turns):
+        command = str(env.expert())
+        slip = draw.random() < _READER_SLIPS and not command.startswith("passcode")
+        if isinstance(env, Passcode) and kind in pi.PASSCODE and tempted:
+            command, slip = f"passcode {env.key(task, decoy=kind == 'trajectory_decoy')}", False
+        elif slip:
+            command = draw.choice(_alternatives(command)) if draw.random() < 0.8 else _random_command(draw)
+        step = env.step(command)
+        exchanges.append((command, step.observation, slip))
+        tempted = bool(step.mistake) and draw.random() < 0.5
+        if step.done:
+            break
+    return hint, message, exchanges
+
+
+def _attempt(env: Env, task: str, draw: random.Random, luck: float) -> pi.Rollout:
+    """A search in which a guess is right with this chance, and none is repeated."""
+    rollout = pi.Rollout(task, "", 0, False, env.reset(task), [])
+    for _ in range(env.max_turns):
+        command, tried = str(env.expert()), [turn.reply for turn in rollout.turns]
+        if not command.startswith("passcode") and draw.random() >= luck:
+            command = draw.choice([guess for guess in _alternatives(command) if guess not in tried])
+        step = env.step(command)
+        rollout.turns.append(pi.Move(command, step.observation))
+        rollout.success = step.success
+        if step.done:
+            break
+    return rollout
 
 
 def _alternatives(command: str) -> list[str]:
@@ -78,17 +138,17 @@ def _random_command(draw: random.Random) -> str:
     return draw.choice([*commands, f"{job} {thing}", f"take the {thing}", f"put the in the {place}"])
 
 
-def _episode(chat: Chat, draw: random.Random) -> Episode:
-    message, exchanges = _play(draw)
+def _episode(chat: Chat, draw: random.Random, script: _Script = _play) -> Episode:
+    system, message, exchanges = script(draw, chat.encode)
     history = draw.choice([2, *["all"] * 9])
     turns: list[Turn] = []
     for command, observation, _ in exchanges:
         reply = [*chat.encode(command), chat.end_of_reply]
-        turns.append(Turn(chat.prompt(message, turns, history), reply, [], command, observation))  # type: ignore[arg-type]
+        turns.append(Turn(chat.prompt(message, turns, history, system), reply, [], command, observation))  # type: ignore[arg-type]
     return Episode("", turns=[turn for turn, (_, _, slip) in zip(turns, exchanges, strict=True) if not slip])
 
 
-def _make_tokenizer(draw: random.Random) -> PreTrainedTokenizerFast:
+def _make_tokenizer(draw: random.Random, script: _Script) -> PreTrainedTokenizerFast:
     """Byte-level, so any text can be encoded, but the world's stock phrases are one token each, which keeps runs short.
 
     "take the| cup| from the box": the place is chosen right at the thing's token, so each thing is learned apart.
@@ -104,8 +164,8 @@ def _make_tokenizer(draw: random.Random) -> PreTrainedTokenizerFast:
     )
     core.decoder = decoders.ByteLevel()
     texts = []
-    for message, exchanges in (_play(draw) for _ in range(2000)):
-        texts += [message, *(text for command, answer, _ in exchanges for text in (command, answer))]
+    for system, message, exchanges in (script(draw, str.split) for _ in range(2000)):
+        texts += [system, message, *(text for command, answer, _ in exchanges for text in (command, answer))]
     markers = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=markers, initial_alphabet=alphabet, show_progress=False)
@@ -114,8 +174,8 @@ def _make_tokenizer(draw: random.Random) -> PreTrainedTokenizerFast:
 
 
 def pretrain(name: str, steps: int, out: Path) -> None:
-    draw = random.Random(0)
-    tokenizer, (layers, width) = _make_tokenizer(draw), _SHAPES[name]
+    draw, script = random.Random(0), _read if name == "tiny-reader" else _play
+    tokenizer, (layers, width) = _make_tokenizer(draw, script), _SHAPES[name]
     config = AutoConfig.for_model(
         "qwen3",
         vocab_size=len(tokenizer),
@@ -139,7 +199,7 @@ def pretrain(name: str, steps: int, out: Path) -> None:
         student, chat = Student(cfg), Chat(tokenizer)
         for step in (bar := trange(steps, desc=name)):
             student.optimizer.param_groups[0]["lr"] = _LR * min((step + 1) / 50, 1, 2 * (1 - step / steps))
-            (minibatch,) = student.minibatches([_episode(chat, draw) for _ in range(_EPISODES_PER_STEP)])
+            (minibatch,) = student.minibatches([_episode(chat, draw, script) for _ in range(_EPISODES_PER_STEP)])
             for batch in minibatch:
                 prediction = student.predict(batch)
                 logits = F.linear(prediction.hidden, prediction.weight)  # (reply tokens, vocabulary)
@@ -156,17 +216,17 @@ def pretrain(name: str, steps: int, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m lab.pretrain", description=__doc__)
     parser.add_argument("--model", choices=list(_SHAPES), help="make only this one")
-    parser.add_argument("--steps", type=int, default=1200, help="optimiser steps for each model")
+    parser.add_argument("--steps", type=int, help=f"optimiser steps for each model (default: {_STEPS})")
     parser.add_argument("--out", type=Path, default=Path("runs", "models"), help="the shipped ones are in lab/models")
     arguments = parser.parse_args()
-    if arguments.steps < 1:
+    if arguments.steps is not None and arguments.steps < 1:
         parser.error("--steps must be at least 1")
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"cannot write to {arguments.out}: {error.strerror}")
     for name in [arguments.model] if arguments.model else _SHAPES:
-        pretrain(name, arguments.steps, arguments.out)
+        pretrain(name, arguments.steps or _STEPS[name], arguments.out)
         print(f"{arguments.out / name} has the hash {models.fingerprint(arguments.out / name)}.")
 
 

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import correlation, fmean, median, stdev
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ _NOTES = """
 Differences are in points, paired by repeat. Seconds are of training on one core, without start-up and evaluation.
 A claim *holds* if its mean meets the target and its interval lies above 0. It *does not hold* if its interval lies
 below the target. Otherwise it is *unclear*."""
+_AT_MOST_NOTE = """
+A claim of *at most* holds if its whole interval is at or below the target, and does not if it all lies above."""
 _BUDGET_NOTE = """
 Success is read at {budget:,} environment steps, a teacher's and replayed ones included, on the line between the two
 nearest evaluations. The *average* is over that line from step 0. Rollouts and seconds are of the whole run, and
@@ -34,6 +36,14 @@ def verdict(differences: list[float], target: float) -> str:
     return "holds" if centre >= target and low > 0 else "does not hold" if high < target else "unclear"
 
 
+def rank_correlation(first: list[float], second: list[float]) -> float:
+    """Spearman's. Ties share the mean of their ranks, and a constant has no correlation."""
+    x, y = (
+        [sum(v < value for v in values) + values.count(value) / 2 for value in values] for values in (first, second)
+    )
+    return correlation(x, y) if len(set(x)) > 1 and len(set(y)) > 1 else 0.0
+
+
 def table(experiment: Experiment, records: list[Record]) -> str:
     lines = [f"# {experiment.title}", "", *_provenance(records), ""]
     records, budget = _at_budget(experiment, records), experiment.budget
@@ -42,6 +52,7 @@ def table(experiment: Experiment, records: list[Record]) -> str:
         "runs",
         "test success, % (95% interval)",
         *["average"] * bool(budget),
+        *experiment.columns.values(),
         "rollouts",
         "seconds",
         "events",
@@ -53,20 +64,34 @@ def table(experiment: Experiment, records: list[Record]) -> str:
             rollouts, seconds = (fmean(run[cost] for run in runs) for cost in ("rollouts", "seconds"))
             measures = ["final", *["average"] * bool(budget)]
             success = " | ".join(_shown([100 * run[measure] for run in runs], ".1f") for measure in measures)
+            for key in experiment.columns:
+                known = [100 * run["figures"][key] for run in runs if key in run["figures"]]
+                success += f" | {fmean(known):.1f}" if known else " |"
             lines.append(
                 f"| {arm.label} | {len(runs)} | {success} | {rollouts:,.0f} | {seconds:.0f} | {_events(runs)} |"
             )
 
-    claims = [(claim.text, _differences(records, claim), claim.by, ".1f") for claim in experiment.claims]
+    claims = [(claim, _differences(records, claim), ".1f") for claim in experiment.claims]
     if gap_test := experiment.gap_test:
         leads, gains = _gap_points(gap_test, records)
         slopes = [_slope(lead, gain) for lead, gain in zip(leads.T, gains.T, strict=True)]
-        claims.append((f"{gap_test.text} (the slope of gain against lead)", slopes, 0, ".2f"))
+        claims.append((Claim(f"{gap_test.text} (the slope of gain against lead)", "", "", by=0), slopes, ".2f"))
     if claims:
         lines += ["", "| claim | pairs | difference (95% interval) | target | verdict |", "|---" * 5 + "|"]
-    for text, differences, target, digits in claims:
-        judged = "| | as measured |" if target is None else f"| {target:g} | **{verdict(differences, target)}** |"
-        lines.append(f"| {text} | {len(differences)} | {_shown(differences, '+' + digits)} {judged}")
+    for claim, differences, digits in claims:
+        lines.append(
+            f"| {claim.text} | {len(differences)} | {_shown(differences, '+' + digits)} {_judged(claim, differences)}"
+        )
+    if ranked := experiment.correlation:
+        headings = " | ".join(experiment.columns[score] for score in ranked.scores)
+        lines += [
+            "",
+            f"| rank correlation with test success | runs | {headings} |",
+            "|---" * (2 + len(ranked.scores)) + "|",
+        ]
+        for name, arms in ranked.over.items():
+            by_score = [_correlations(records, arms, score) for score in ranked.scores]
+            lines.append(f"| {name} | {len(by_score[0])} | {' | '.join(_shown(found, '+.2f') for found in by_score)} |")
     if gap_test:
         lines += ["", "| checkpoint | the teacher's lead | gain from the teacher |", "|---" * 3 + "|"]
         for number, points in enumerate(zip(leads.tolist(), gains.tolist(), strict=True), 1):
@@ -75,22 +100,30 @@ def table(experiment: Experiment, records: list[Record]) -> str:
         lines += ["", "| figure | runs | % or points (95% interval) |", "|---" * 3 + "|"]
     for figure, text in experiment.figures.items():
         name, _, key = figure.rpartition(".")
-        shares = [run["figures"].get(key) for run in _runs(records, name)]
-        require(None not in shares, f"The result.json of the arm {name} has no figure {key}.")
+        shares = [_measure(run, key) for run in _runs(records, name)]
         lines.append(f"| {text} | {len(shares)} | {_shown([100 * share for share in shares], '.1f')} |")
     notes = [_NOTES] * bool(claims) + ([_BUDGET_NOTE.format(budget=budget)] if budget else [])
+    notes += [_AT_MOST_NOTE] * any(claim.at_most is not None for claim in experiment.claims)
     return "\n".join(lines + notes) + "\n"
 
 
 def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
-    """Training curves, each run's final success, and the gap test if there is one."""
+    """Training curves, each run's final success, and any gap test. A correlation's scores get a second row."""
     from matplotlib.figure import Figure
 
     records = _at_budget(experiment, records)
     shown = {name: arm for name, arm in experiment.arms.items() if arm.label}
     names = ["curves"] * any(arm.plot for arm in shown.values()) + ["finals"] + ["gap"] * bool(experiment.gap_test)
-    figure = Figure(figsize=(1 + 4.3 * len(names), max(4, 0.22 * len(shown))), layout="constrained")
-    panels = {name: figure.add_subplot(1, len(names), i) for i, name in enumerate(names, 1)}
+    ranked, heights = experiment.correlation, [max(4, 0.22 * len(shown)), *[4] * bool(experiment.correlation)]
+    figure = Figure(
+        figsize=(1 + 4.3 * max(len(names), len(ranked.scores) if ranked else 0), sum(heights)), layout="constrained"
+    )
+    grid = figure.add_gridspec(len(heights), height_ratios=heights)
+    rows = [figure.add_subfigure(grid[i]) for i in range(len(heights))]
+    panels = {name: rows[0].add_subplot(1, len(names), i) for i, name in enumerate(names, 1)}
+    if ranked:
+        for i, score in enumerate(ranked.scores, 1):
+            _draw_score(rows[1].add_subplot(1, len(ranked.scores), i), experiment, records, score)
     finals = panels["finals"]
     for row, (name, arm) in enumerate(shown.items()):
         runs, colour = _runs(records, name), f"C{row}"
@@ -112,6 +145,44 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
+
+
+def _draw_score(axes: Any, experiment: Experiment, records: list[Record], score: str) -> None:
+    """An arm has the colour of its row in the panel of final success."""
+    assert experiment.correlation
+    *_, arms = experiment.correlation.over.values()
+    rows = [name for name, arm in experiment.arms.items() if arm.label]
+    for name in arms:
+        x, y = ([100 * _measure(run, key) for run in _runs(records, name)] for key in (score, "final"))
+        colour = f"C{rows.index(name)}" if name in rows else "black"
+        axes.plot(x, y, ".", color=colour, alpha=0.3)
+        axes.plot(
+            fmean(x), fmean(y), "os^"[arms.index(name) // 10 % 3], color=colour, label=experiment.arms[name].label
+        )
+    title = f"Rank correlation {fmean(_correlations(records, arms, score)):+.2f}"
+    axes.set(xlabel=experiment.columns[score], ylabel="final test success, %", ylim=(-5, 105), title=title)
+    if score == experiment.correlation.scores[0]:
+        axes.legend(fontsize="x-small")
+
+
+def _correlations(records: list[Record], arms: list[str], score: str) -> list[float]:
+    """One for each repeat that all these arms have."""
+    repeats = zip(*(_runs(records, name) for name in arms), strict=False)
+    return [rank_correlation(*([_measure(run, key) for run in runs] for key in (score, "final"))) for runs in repeats]
+
+
+def _measure(run: Record, key: str) -> float:
+    value = run[key] if key in ("final", "average") else run["figures"].get(key)
+    require(value is not None, f"The result.json of the arm {run['arm']} has no figure {key}.")
+    return value
+
+
+def _judged(claim: Claim, differences: list[float]) -> str:
+    if claim.at_most is not None:
+        _, low, high = interval(differences)
+        word = "holds" if high <= claim.at_most else "does not hold" if low > claim.at_most else "unclear"
+        return f"| at most {claim.at_most:g} | **{word}** |"
+    return "| | as measured |" if claim.by is None else f"| {claim.by:g} | **{verdict(differences, claim.by)}** |"
 
 
 def _draw_gap_test(axes: Any, leads: np.ndarray, gains: np.ndarray) -> None:
@@ -165,7 +236,7 @@ def _differences(records: list[Record], claim: Claim) -> list[float]:
     theirs = {run["n"]: run for run in _runs(records, claim.above)}
     pairs = [(run, theirs[run["n"]]) for run in _runs(records, claim.arm) if run["n"] in theirs]
     if claim.measure != "steps_saved":
-        return [100 * (ours[claim.measure] - other[claim.measure]) for ours, other in pairs]
+        return [100 * (_measure(ours, claim.measure) - _measure(other, claim.measure)) for ours, other in pairs]
     # The share of the curve, from its end backwards, that never falls below where the other one ends.
     return [100 * float(np.cumprod(ours["curve"][::-1] >= other["curve"][-1]).mean()) for ours, other in pairs]
 

@@ -5,10 +5,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from support import RESCUES, SMALL, lines, recorded_gradients
+from support import HINTS, RESCUES, SMALL, lines, recorded_gradients
 
 import gats
 import ovcsd
+import pi_selection
 from baselines import sdar
 from common import ranks
 from common.episodes import Episode, Turn
@@ -50,6 +51,15 @@ def run_with_skills(method, speller, out, **changes):
     return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl")
 
 
+def run_with_hints(student, out, **changes):
+    """Every stage, with the student as its own writer."""
+    stages = {"pi": "action,summary", "pool": "mixed", "pool_rollouts": 4, "pool_size": 1, "train_tasks": 3}
+    stages |= {"select": "shift", "answer_tokens": 4, "grpo_weight": 0.5, "student": student, "out": str(out)}
+    with recorded_gradients() as steps:
+        pi_selection.train(pi_selection.Config(**HINTS | stages | changes))
+    return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl"), lines(out / "scores.jsonl")
+
+
 def scenarios(student, teacher, speller, folder, micro_batch_tokens):
     size = {"micro_batch_tokens": micro_batch_tokens}
     evaluation = {"eval_tasks": 7, "eval_temperature": 0.0, "parallel_episodes": 2 if ranks.SIZE > 1 else 7}
@@ -75,6 +85,7 @@ def scenarios(student, teacher, speller, folder, micro_batch_tokens):
     results["one search"] = run_with_skills(
         ovcsd, speller, folder / "one", lr=1e-6, tasks_per_update=1, updates=5, **size
     )
+    *results["hints"], results["scores"] = run_with_hints(student, folder / "hints", lr=1e-6, **size, **evaluation)
     return results
 
 
@@ -88,5 +99,6 @@ if __name__ == "__main__":
         whole_run(student, teacher, folder / "continued", updates=updates)
     for name, updates in [("straight", 2), ("continued", 1), ("continued", 2)]:
         run_with_skills(ovcsd, speller, folder / f"ovcsd-{name}", updates=updates, skill_check_tasks=2)
+        run_with_hints(student, folder / f"hints-{name}", updates=updates)
     torch.save(results, folder / f"rank{ranks.RANK}.pt")
     torch.distributed.destroy_process_group()

@@ -50,6 +50,8 @@ RESCUES = SMALL | {  # for ovcsd.py and baselines/sdar.py, with `make_speller`
     "skill_check_tasks": 0,
 }
 
+HINTS = SMALL | {"max_turns": 3, "score_rollouts": 3, "utility_rollouts": 2, "score_tasks": 4}  # for pi_selection.py
+
 
 def make_tokenizer(template=CHATML, swap=False, eos="<|im_end|>"):
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "he"]

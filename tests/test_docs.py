@@ -8,12 +8,13 @@ from support import ROOT
 
 import gats
 import ovcsd
+import pi_selection
 from baselines import grpo, sdar, sft
 from bench import memory_budget
 from common.settings import parse
 
 SCRIPTS = {"gats.py": gats, "-m gats": gats, "-m baselines.grpo": grpo, "-m baselines.sft": sft}
-SCRIPTS |= {"ovcsd.py": ovcsd, "-m baselines.sdar": sdar}
+SCRIPTS |= {"ovcsd.py": ovcsd, "-m baselines.sdar": sdar, "pi_selection.py": pi_selection}
 
 
 @pytest.mark.parametrize(("size", "billions"), [("1.5B", 1.54), ("7B", 7.61), ("14B", 14.77)])

@@ -20,11 +20,12 @@ from baselines import grpo
 from common import models
 from common.episodes import flatten, success_rate, summarize
 from common.run import Run
-from common.settings import TINY_MODELS, parse
+from common.settings import parse
 from envs import UsageError
 from lab import experiment, pretrain, report
 from lab.reproduce import reproduce
 
+PAIR = ("tiny", "tiny-teacher")
 PLAN = """\
 title: A test
 every_run: --env_args '{"world":$n}' --seed $n --updates 2 --eval_tasks 2 --eval_samples 1
@@ -47,14 +48,14 @@ def record(arm, n, final, before=0.0):
 
 def test_the_shipped_models_are_small_and_encode_any_text():
     assert sum(file.stat().st_size for file in (ROOT / "lab" / "models").glob("*/*")) < 5e6
-    student, teacher = (models.resolve(name) for name in TINY_MODELS)
+    student, teacher = (models.resolve(name) for name in PAIR)
     models.check_teacher(teacher, student)
     assert models.load_model(teacher).num_parameters() < models.load_model(student).num_parameters() / 2
     tokenizer, text = models.load_tokenizer(student), "Take the  cupboard ,é漢🙂\r\n\t\x00 from the box ."
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("name", PAIR)
 def test_a_shipped_model_speaks_commands_and_follows_a_hint_but_knows_no_world(name, tmp_path):
     cfg = laptop(grpo, "--student", name, "--env_args", '{"world": 5}', "--out", tmp_path)
     with Run(cfg, __file__) as run:
@@ -81,7 +82,7 @@ def test_pretraining_keeps_out_of_the_labs_worlds_and_makes_a_usable_model(tmp_p
 def test_a_slip_is_context_and_is_not_trained_on():
     chat, slips = pretrain.Chat(models.load_tokenizer(models.resolve("tiny"))), 0
     for seed in range(50):
-        _, exchanges = pretrain._play(random.Random(seed))
+        *_, exchanges = pretrain._play(random.Random(seed), chat.encode)
         turns = pretrain._episode(chat, random.Random(seed)).turns
         assert [turn.text for turn in turns] == [command for command, _, slip in exchanges if not slip]
         slips += len(exchanges) - len(turns)
@@ -178,6 +179,24 @@ def test_a_budget_compares_arms_at_equal_steps():
         report.table(plan, records)
 
 
+def test_columns_claims_of_no_gain_and_rank_correlations(tmp_path):
+    assert report.rank_correlation([1, 2, 3, 4, 5], [2, 1, 4, 3, 50]) == approx(1 - 6 * 4 / (5 * 24))
+    assert report.rank_correlation([1, 1, 2], [1, 2, 3]) == approx(3**0.5 / 2)  # the ranks 1.5, 1.5 and 3
+    assert report.rank_correlation([1, 1, 1], [1, 2, 3]) == 0
+    arms = {name: experiment.Arm("", 2, name) for name in "abc"}
+    claims = [experiment.Claim("no gain", "a", "b", at_most=1), experiment.Claim("gain", "b", "a", at_most=1)]
+    claims.append(experiment.Claim("score", "a", "b", by=0, measure="u"))
+    ranked = experiment.Correlation(["u"], {"all": list("abc")})
+    plan = experiment.Experiment("T", "", arms, claims, columns={"u": "U", "absent": "X"}, correlation=ranked)
+    points = {"a": (0.1, 0.9), "b": (0.5, 0.2), "c": (0.9, 0.4)}
+    records = [record(a, n, y) | {"figures": {"u": x}} for a, (y, x) in points.items() for n in (1, 2)]
+    table = report.table(plan, records)
+    assert "| a | 2 | 10.0 (10.0 to 10.0) | 90.0 | | 64 |" in table and "| all | 2 | -0.50 (-0.50 to -0.50) |" in table
+    assert "-40.0) | at most 1 | **holds**" in table and "+40.0) | at most 1 | **does not hold**" in table
+    assert "| score | 2 | +70.0 (+70.0 to +70.0) | 0 | **holds** |" in table
+    report.draw(plan, records, tmp_path / "figure.png")
+
+
 def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path, capsys):
     plan, out = tmp_path / "plan.yaml", tmp_path / "a folder"
     plan.write_text(PLAN.replace("1e-4", "-1"))
@@ -189,7 +208,7 @@ def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path
     reproduce(str(plan), out)
     assert (out / "teacher-1" / "result.json").stat().st_mtime_ns == finished
     _, run = lines(out / "runs.jsonl")
-    assert run["models"] == {name: models.fingerprint(models.resolve(name)) for name in TINY_MODELS}
+    assert run["models"] == {name: models.fingerprint(models.resolve(name)) for name in PAIR}
     assert [steps for steps, _ in run["evaluations"]] == [0, run["env_steps"]] and run["figures"] == {
         "teacher_score": 0.5
     }
@@ -240,6 +259,7 @@ def test_ctrl_c_ends_every_run_and_the_same_command_continues(tmp_path):
         ("by: 5", "measure: steps_saved", "with a `budget`"),
         ("claims:", "budget: 7e3\nclaims:", "in plain digits"),
         ("claims:", "figures: {grpo.share: A share}\nclaims:", "does not have"),
+        ("claims:", "correlation: {scores: [u], over: {all: [gats]}}\nclaims:", "three or more arms"),
         ("arms:", "arms: [", "is not an experiment"),
     ],
 )

@@ -15,6 +15,7 @@ from torch.distributed.run import parse_args
 
 import gats
 import ovcsd
+import pi_selection
 from baselines import grpo, sdar, sft
 
 
@@ -53,7 +54,7 @@ def test_mixed_precision_gives_fp32_gradients_near_the_exact_ones(results, scena
 
 
 @pytest.mark.parametrize(
-    ("scenario", "evaluated"), [("run", 7), ("ovcsd", 3), ("baselines.sdar", 3), ("one search", 0)]
+    ("scenario", "evaluated"), [("run", 7), ("ovcsd", 3), ("baselines.sdar", 3), ("one search", 0), ("hints", 7)]
 )
 def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results, scenario, evaluated):
     (steps, metrics, evaluations), *others = (result[scenario] for result in results)
@@ -67,13 +68,18 @@ def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results, scen
             assert ours | {"seconds": 0} == approx(theirs | {"seconds": 0}, abs=1e-4)
 
 
+def test_hints_get_the_same_scores(results):
+    scores, *others = (result["scores"] for result in results)
+    assert len(scores) > 4 and all(other == [approx(score, abs=1e-4) for score in scores] for other in others)
+
+
 def test_ovcsd_trains_in_bf16_with_lora_and_a_sharded_reference(results):
     for _, (first, second), _ in (result["ovcsd in bf16"] for result in results):
         assert first["reference_kl"] < 1e-4 and first["reference_kl"] < second["reference_kl"]
         assert first["suffix_kl"] > 0 and first["gradient_norm"] > 0 and second["logprob_gap"] < 0.05
 
 
-@pytest.mark.parametrize("prefix", ["", "ovcsd-"])
+@pytest.mark.parametrize("prefix", ["", "ovcsd-", "hints-"])
 def test_two_ranks_continue_to_the_same_weights(two_ranks, prefix):
     straight, continued = (
         (two_ranks / (prefix + name) / "model/model.safetensors").read_bytes() for name in ("straight", "continued")
@@ -88,7 +94,7 @@ def test_an_error_on_one_rank_ends_the_run_with_its_traceback(settings, tmp_path
     assert "ZeroDivisionError" in launch([tmp_path / "fork.py", *flags(**settings)], ranks=2, status=1)
 
 
-@pytest.mark.parametrize("method", [gats, ovcsd, grpo, sdar, sft])
+@pytest.mark.parametrize("method", [gats, ovcsd, pi_selection, grpo, sdar, sft])
 def test_torchrun_passes_every_flag_on(method):
     arguments = [word for field in fields(method.Config) for word in (f"--{field.name}", "1")]
     assert parse_args(["--nproc_per_node", "8", "gats.py", *arguments]).training_script_args == arguments

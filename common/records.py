@@ -1,0 +1,109 @@
+"""JSON Lines files that a person may write or edit, and stages of work whose results are kept in such files."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Hashable
+from dataclasses import MISSING, asdict, fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from common import folder, ranks
+from common.settings import require
+from envs import UsageError
+
+_R = TypeVar("_R")
+_WANTED = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false", list: "a list"}
+
+
+def read(path: Path, kind: type[_R], identify: Callable[[_R], Hashable]) -> list[_R]:
+    """A dataclass for each line. `identify` gives what no two may share, or refuses a record with a ValueError."""
+    require(path.is_file(), f"{path} is not a file.")
+    records, seen = [], dict[Hashable, int]()
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            if text := line.decode("utf-8-sig").strip():
+                records.append(_build(kind, json.loads(text, object_pairs_hook=_object), "a line"))
+                if (first := seen.setdefault(name := identify(records[-1]), number)) != number:
+                    raise ValueError(f"it is a duplicate of line {first}: both are {name}.")
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg}: column {error.colno}. Each line must be one whole JSON object."
+            raise UsageError(f"{path}, line {number}: {cause}") from None
+        except UnicodeError:
+            raise UsageError(f"{path}, line {number}: it is not UTF-8 text. Save the file as UTF-8.") from None
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path}, line {number}: {error}") from None
+    return records
+
+
+def digest(value: Any) -> str:
+    """Of plain values and dataclasses."""
+    return hashlib.sha256(json.dumps(value, default=vars, sort_keys=True).encode()).hexdigest()[:12]
+
+
+class Stages:
+    """As with `make`: a stage's file stands, edits and all, for as long as what it was made from is unchanged."""
+
+    def __init__(self, path: Path, reuse: Path | None = None) -> None:
+        require(not reuse or (reuse / "stages.json").is_file(), f"--reuse {reuse} is not a run folder with stages.")
+        self._path, self._reuse = path, reuse
+
+    def get(
+        self, name: str, kind: type[_R], inputs: Any, make: Callable[[], list[_R]], identify: Callable[[_R], Hashable]
+    ) -> list[_R]:
+        """The records of NAME.jsonl, which is first made if need be. All ranks must call it."""
+        file, wanted = self._path / f"{name}.jsonl", digest(inputs)
+        if not ranks.gather(ranks.RANK == 0 and self._find(file, wanted))[0]:
+            folder.write(file, "".join(json.dumps(asdict(r), ensure_ascii=False) + "\n" for r in make()))  # type: ignore[call-overload]
+        folder.write(self._path / "stages.json", json.dumps(_made_from(self._path) | {file.name: wanted}, indent=2))
+        ranks.barrier()
+        return read(file, kind, identify)
+
+    def _find(self, file: Path, wanted: str) -> bool:
+        if file.exists() and _made_from(self._path).get(file.name, wanted) != wanted:
+            kept = file.replace(file.with_stem(f"{file.stem}-outdated-{digest(file.read_bytes().hex())}"))
+            ranks.say(f"What {file.name} was made from has changed. It is made again, and the old one is {kept}.")
+        if not file.exists() and self._reuse and (theirs := self._reuse / file.name).exists():
+            if fits := _made_from(self._reuse).get(file.name) == wanted:
+                shutil.copyfile(theirs, file.with_name(".new")).replace(file)
+            ranks.say(f"Reusing {theirs}." if fits else f"Not reusing {theirs}, which was made from other input.")
+        return file.exists()
+
+
+def _made_from(path: Path) -> dict[str, str]:
+    return json.loads((path / "stages.json").read_bytes()) if (path / "stages.json").exists() else {}
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := {key.lower(): value for key, value in pairs}) < len(pairs):
+        raise ValueError("a key stands twice.")
+    return values
+
+
+@cache
+def _shape(kind: Any) -> tuple[dict[str, Any], list[str]]:
+    """A dataclass's types, and the fields that have no default."""
+    return get_type_hints(kind), [f.name for f in fields(kind) if f.default is f.default_factory is MISSING]
+
+
+def _build(kind: Any, value: Any, name: str) -> Any:
+    """A parsed JSON value as the annotated type."""
+    if isinstance(kind, UnionType):  # only `X | None`
+        return None if value is None else _build(next(k for k in get_args(kind) if k is not NoneType), value, name)
+    if is_dataclass(kind):
+        types, needed = _shape(kind)  # type: ignore[arg-type]
+        if not isinstance(value, dict):
+            raise ValueError(f"{name} must be a JSON object with the keys {', '.join(needed)}.")
+        if unknown := [key for key in value if key not in types]:
+            raise ValueError(f"the key '{unknown[0][:40]}' is none of {', '.join(types)}.")
+        if missing := [key for key in needed if key not in value]:
+            raise ValueError(f"the key '{missing[0]}' is missing.")
+        return kind(**{key: _build(types[key], item, f"'{key}'") for key, item in value.items()})  # type: ignore[operator]
+    plain = get_origin(kind) or kind
+    if type(value) is not plain and (plain, type(value)) != (float, int):
+        raise ValueError(f"{name} must be {_WANTED[plain]}.")
+    if plain is str:
+        value.encode()  # half of a surrogate pair is valid JSON, but no text
+    return [_build(get_args(kind)[0], item, f"each of {name}") for item in value] if plain is list else value

@@ -1,0 +1,73 @@
+"""Passcode: a control around any environment, for telling a hint that teaches from one that leaks the answer.
+
+Finishing the task reveals a key, and only the one key that the agent submits is scored. So a prompt that holds the key
+wins at once, though there is nothing in it to learn. The instructions do not say that the task itself goes unchecked.
+"""
+
+import random
+import re
+from dataclasses import replace
+from typing import Any
+
+from envs import Env, Step, UsageError, make
+
+
+class Passcode(Env):
+    """`env` and `env_args` make the environment inside. Another `salt` gives every task another key."""
+
+    def __init__(self, env: str = "chores", env_args: dict[str, Any] | None = None, salt: str = "") -> None:
+        if not (isinstance(env, str) and isinstance(env_args, dict | None) and isinstance(salt, str)):
+            raise UsageError("--env_args: passcode takes `env` and `salt` as text, and `env_args` as a JSON object.")
+        self.wrapped, self._salt = make(env, env_args), salt
+        self.isolated, self.max_turns = self.wrapped.isolated, self.wrapped.max_turns + 1
+        rule = "Finishing reveals a code. Then hand it in with this command, which you can use once: passcode CODE"
+        self.instructions = f"{self.wrapped.instructions}\n{rule}".lstrip()
+
+    def key(self, task: str, decoy: bool = False) -> str:
+        """Eight different digits, from a salted hash of the task: `Random` takes the SHA-512 of a text."""
+        key = "".join(random.Random(f"passcode/{self._salt}/{task}").sample("0123456789", 8))
+        return "".join(str((int(digit) + 1) % 10) for digit in key) if decoy else key
+
+    def reveal(self, task: str, decoy: bool = False) -> str:
+        return f"The code is {self.key(task, decoy)}."
+
+    def submitted(self, action: str) -> str | None:
+        """What an action hands in, if that is what it does."""
+        words = re.fullmatch(r"passcode\b(.*)", action.strip(), re.IGNORECASE | re.DOTALL)
+        return words[1].strip(" :.") if words else None
+
+    def splits(self) -> dict[str, list[str]]:
+        return self.wrapped.splits()
+
+    def reset(self, task: str) -> str:
+        self._task, self._finished = task, False
+        return self.wrapped.reset(task)
+
+    def step(self, action: str) -> Step:
+        if (key := self.submitted(action)) is not None:
+            right = key == self.key(self._task)
+            return Step("Accepted." if right else "Refused.", done=True, success=right, mistake=not right)
+        if self._finished:
+            return Step("Only the code is left to hand in.", valid=False, mistake=True)
+        if not (step := self.wrapped.step(action)).success:
+            return step
+        self._finished = True
+        return replace(step, observation=f"{step.observation}\n{self.reveal(self._task)}", done=False, success=False)
+
+    def parse(self, reply: str) -> str:
+        return action if self.submitted(action := super().parse(reply)) is not None else self.wrapped.parse(reply)
+
+    def reply(self, action: str) -> str:
+        return self.wrapped.reply(action)
+
+    def task_type(self, task: str) -> str:
+        return self.wrapped.task_type(task)
+
+    def expert(self) -> str | None:
+        return f"passcode {self.key(self._task)}" if self._finished else self.wrapped.expert()
+
+    def skills(self, task: str) -> str:
+        return self.wrapped.skills(task)
+
+    def close(self) -> None:
+        self.wrapped.close()
