@@ -138,7 +138,7 @@ LAPTOP = {
     "max_turns": None,
     "max_new_tokens": 12,
     "max_context": 2048,
-    "lr": 8e-4,
+    "lr": 16e-4,
     "gradient_checkpointing": False,
     "parallel_episodes": 256,
     "eval_every": 5,
@@ -572,7 +572,7 @@ def candidate_check(run: Run) -> Callable[[Candidate], tuple[str, str, str]]:
             raise ValueError("the hint is empty. Leave the line out if the task has none.")
         if not run.chat.fits(candidate.hint, room):
             raise ValueError(f"the hint has {room} tokens or more. Shorten it, or raise --max_context.")
-        candidate.task = task
+        candidate.task, candidate.kind = task, candidate.kind.strip().lower()
         return name_of(candidate)
 
     return check

@@ -1,6 +1,7 @@
 """A scripted writer of hints for chores, since the tiny models know no English: `--writer lab.scripted:write`.
 
-It reads only the prompt that a model would get, and does what that asks as well as a fixed form can.
+It reads only the prompt that a model would get, and does what that asks as well as a fixed form can. So does
+`--judge lab.scripted:judge`.
 """
 
 import re
@@ -28,3 +29,9 @@ def write(prompt: str) -> str:
         orders = [f"{section}:", *(f"Be sure to {action}." for action in right[stuck : stuck + 1]), "pitfalls:"]
         return "\n".join([*orders, *(f"Do not {action}." for action in wrong[-2:])])
     return ""
+
+
+def judge(prompt: str) -> str:
+    """Blames the last two mistakes, where the attempt was stuck. The environment's rule takes the first two."""
+    steps = re.findall(r"Action (\d+): .*\nObservation: (.*)", prompt)
+    return "Steps: " + ", ".join([number for number, answer in steps if answer not in _WORKED][-2:])

@@ -487,7 +487,7 @@ def test_a_bad_line_of_hints_is_refused_by_its_number(hinted, tmp_path, line, me
 
 
 def test_hints_are_read_as_editors_save_them(hinted, tmp_path):
-    text = '\ufeff{"Task": "Train 1", "hint": "a\u2028é"}\r\n \r\n{"task": "train 1", "kind": "b", "hint": "c"}'
+    text = '\ufeff{"Task": "Train 1", "hint": "a\u2028é"}\r\n \r\n{"task": "train 1", "kind": " B", "hint": "c"}'
     (tmp_path / "hints.jsonl").write_bytes(text.encode())
     with pi.Run(cfg := pi.Config(**hinted, hints=str(tmp_path / "hints.jsonl")), __file__) as run:
         first, second = pi.check_inputs(cfg, run).own_hints
