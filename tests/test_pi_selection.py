@@ -34,6 +34,7 @@ from common.sampling import TransformersSampler
 from common.settings import parse
 from envs import UsageError
 from envs.passcode import Passcode
+from lab import scripted
 from pi_selection import Candidate, Move, Rollout, Score
 
 ENV = Parity()
@@ -535,10 +536,14 @@ def laptop(out, *arguments):
     return result(out)
 
 
+def test_the_scripted_judge_blames_the_last_two_mistakes():
+    answers = ["It is not there.", "It is not there.", "You have it.", "That machine cannot do it.", "That worked."]
+    failed = rollout(success=False, turns=[Move("a command", answer) for answer in answers])
+    assert pi.judged_steps(scripted.judge(pi.request("judge", ENV, [failed])), len(answers)) == [2, 4]
+
+
 def test_its_own_trajectory_teaches_and_another_tasks_does_not(tmp_path):
-    own, other = (
-        laptop(tmp_path / k, f"--pi={k}", "--score_tasks=24", "--updates=25") for k in ("action", "mismatched")
-    )
+    own, other = (laptop(tmp_path / k, f"--pi={k}", "--score_tasks=24") for k in ("action", "mismatched"))
     assert own["before"]["test"] < 0.05 and own["pass@1"] > 0.5 and other["pass@1"] < 0.2
     assert own["selected_utility"] > 0.8 and other["selected_utility"] < 0.2
 
