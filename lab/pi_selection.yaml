@@ -63,6 +63,12 @@ arms:
     run: >
       pi_selection --env_args '{"world": $n, "mistakes": 6}' --pool mixed --pool_rollouts 96 --pool_size 4
       --utility_rollouts 0 --select shift --reuse $contrast
+  judged:
+    label: "mixed pool: contrast, with a judge"
+    repeats: 8
+    run: >
+      pi_selection --env_args '{"world": $n, "mistakes": 6}' --pool mixed --pool_rollouts 96 --pool_size 4
+      --utility_rollouts 0 --select contrast --judge lab.scripted:judge --reuse $contrast
 
 columns:
   selected_utility: U x 100
@@ -78,6 +84,7 @@ claims:
   - {text: The key alone teaches nothing, arm: key_only, above: untrained, at_most: 5}
   - {text: A decoy against the true key, arm: trajectory_decoy, above: trajectory_key}
   - {text: Contrast beats random on the mixed pool, arm: contrast, above: random, by: 5}
+  - {text: Contrast with a judge beats random, arm: judged, above: random, by: 5}
   - {text: Shift against random on the mixed pool, arm: shift, above: random}
   - {text: The best mix beats GRPO, arm: mix_9, above: grpo, by: 0}
   - {text: The best mix beats baselines/grpo.py, arm: mix_9, above: grpo_file, by: 0}
