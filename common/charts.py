@@ -35,7 +35,7 @@ def draw_curve(path: Path) -> None:
         points = [(line["update"], line.get(name)) for line in metrics]
         _plot(panels["success"], points, ":", name.removesuffix("_success"))
     panels["success"].set_ylim(-0.03, 1.03)
-    if panels["success"].lines:
+    if panels["success"].get_legend_handles_labels()[0]:
         panels["success"].legend(loc="upper left")
     for name in ("success", "loss"):
         panels[name].set_xlabel("update")

@@ -38,6 +38,10 @@ def load(path: Path, student: Student) -> int:
     return record["update"]
 
 
+def saved_update(path: Path) -> int:
+    return (_record(path) or {"update": 0})["update"]
+
+
 def restore(path: Path, state: Any) -> None:
     """Restore one of the method's own objects in place. They are stored under the names of their classes."""
     if record := _record(path):

@@ -27,6 +27,15 @@ class Episode:
     success: bool = False
     ending: Literal["done", "turn_limit", "context_limit", "gave_up", "replay_failed"] = "turn_limit"
 
+    @property
+    def is_open(self) -> bool:
+        """Nothing but a limit on its turns would stop it."""
+        return self.ending == "turn_limit"
+
+    @property
+    def last_reply(self) -> str:
+        return self.turns[-1].text if self.turns else ""
+
 
 def flatten(groups: list[list[Episode]]) -> list[Episode]:
     return [episode for group in groups for episode in group]
@@ -49,7 +58,7 @@ def summarize(episodes: list[Episode]) -> dict[str, Any]:
     turns = turns_of(episodes)
     count = max(len(turns), 1)
     return {
-        "success": success_rate(episodes),
+        "success": success_rate(episodes) if episodes else None,
         "env_steps": len(turns),
         "valid_actions": sum(turn.valid for turn in turns) / count,
         "reply_length": sum(len(turn.reply) for turn in turns) / count,

@@ -70,14 +70,23 @@ def token_kl(
     if direction not in ("forward", "reverse"):
         raise ValueError(f"direction must be 'forward' or 'reverse', not {direction!r}")
 
-    def reduce(learned: Tensor, chunk: slice) -> Tensor:
-        with torch.no_grad():
-            taught = teacher._log_softmax(teacher._logits(teacher.hidden[chunk]))  # (tokens, vocabulary)
+    def kl(taught: Tensor, learned: Tensor) -> Tensor:
         if top_k is not None and top_k < taught.shape[1]:
             kept = taught.topk(top_k).indices
             taught, learned = _with_tail(taught, kept), _with_tail(learned, kept)  # (tokens, k + 1)
         log_p, log_q = (taught, learned) if direction == "forward" else (learned, taught)
         return (log_p.exp() * (log_p - log_q)).sum(1)
+
+    return token_divergence(teacher, student, kl)
+
+
+def token_divergence(teacher: Prediction, student: Prediction, between: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`between` takes the teacher's and the student's log-probabilities, each (tokens, vocabulary), to (tokens,)."""
+
+    def reduce(learned: Tensor, chunk: slice) -> Tensor:
+        with torch.no_grad():
+            taught = teacher._log_softmax(teacher._logits(teacher.hidden[chunk]))
+        return between(taught, learned)
 
     return _in_chunks(student, reduce, models=2)
 

@@ -21,6 +21,7 @@ _SHIPPED = Path(__file__).resolve().parent.parent / "lab" / "models"
 _SHORT_NAMES = {
     r"qwen2\.5-([\d.]+)b(?:-instruct)?": "Qwen/Qwen2.5-{}B-Instruct",
     r"qwen3-([\d.]+)b": "Qwen/Qwen3-{}B",
+    r"qwen3-([\d.]+)b-instruct-2507": "Qwen/Qwen3-{}B-Instruct-2507",
     r"qwen3\.5-([\d.]+)b": "Qwen/Qwen3.5-{}B",
     r"smollm2-(\d+)m(?:-instruct)?": "HuggingFaceTB/SmolLM2-{}M-Instruct",
 }

@@ -79,6 +79,13 @@ def pack(
     return [_batch(rows, tree, weights, total_tokens) for rows in own]
 
 
+def pack_here(turns: list[Turn], max_tokens: int, tree: bool) -> list[Batch]:
+    """Micro-batches of turns that this rank alone holds. All ranks must call it, and get equally many."""
+    own = (_fill_trees if tree else _fill_rows)(_merge(turns), max_tokens)
+    own += [[_Row([0], [])]] * (max(1, *ranks.gather(len(own))) - len(own))
+    return [_batch(rows, tree, dict.fromkeys(turns, 0.0), 1) for rows in own]
+
+
 def _even_parts(sizes: list[int], count: int) -> list[slice]:
     """Cut a list into `count` runs of about equal total size. An item goes where its middle falls."""
     middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]

@@ -6,7 +6,7 @@ With several ranks, every method here is collective: all ranks call it, with the
 import gc
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,7 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from common import attention, models, ranks
 from common.episodes import Episode, Turn, turns_of
 from common.logits import Prediction, TopK, token_logprobs, top_k
-from common.packing import Batch, pack, split_minibatches
+from common.packing import Batch, pack, pack_here, split_minibatches
 from common.settings import Settings, require
 
 _REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
@@ -54,6 +54,15 @@ class Policy:
             scale=(getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1),
             cap=getattr(config, "final_logit_softcapping", None),
         )
+
+    @torch.no_grad()
+    def predict_instead(self, batch: Batch, others: Mapping[Turn, Turn]) -> Prediction:
+        """`predict` without gradients, for the same replies after other prompts: those of `others[turn]`."""
+        turns, hidden = [others[turn] for turn in batch.turns], dict[Turn, Tensor]()
+        for part in pack_here(turns, self._cfg.micro_batch_tokens, self._tree):
+            prediction = self.predict(part)
+            hidden |= zip(part.turns, prediction.hidden.split([len(turn.reply) for turn in part.turns]), strict=True)
+        return replace(prediction, hidden=torch.cat([prediction.hidden[:0], *(hidden[turn] for turn in turns)]))
 
     def logprobs(self, batch: Batch) -> Tensor:
         """Of the sampled tokens, at the training temperature, as (reply tokens,)."""

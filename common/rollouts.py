@@ -2,9 +2,10 @@
 
 import random
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
@@ -45,6 +46,22 @@ class Player:
     sampler: Sampler
     weights: Callable[[], Iterable[tuple[str, Tensor]]]
     hint_role: Literal["user", "system"] = "user"  # a hint heads the first message, or is a message of its own
+    _goals: dict[str, str] = field(default_factory=dict)
+    _awake: bool = False
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """All that is sampled inside shares one loading of the weights. They must not change or score meanwhile."""
+        if self._awake:
+            yield
+            return
+        self.sampler.wake(self.weights())
+        self._awake = True
+        try:
+            yield
+        finally:
+            self._awake = False
+        self.sampler.sleep()
 
     def play(
         self,
@@ -52,19 +69,20 @@ class Player:
         group_size: int,
         key: int | str,
         temperature: float | None = None,
-        hint: Callable[[str], str] | None = None,
+        hint: Callable[[str], str] | list[str] | None = None,
     ) -> list[list[Episode]]:
         """A group of episodes for each task, with the student's present weights.
 
         Samples depend on the seed, `key` (usually the update), the task, the member and the turn; never on the rank.
-        `hint` gives a task's privileged text, which then heads its prompts.
+        `hint` gives a task's privileged text, or lists one for each task. That then heads its prompts.
         """
         heat = self.cfg.temperature if temperature is None else temperature
+        hints = [hint(task) for task in tasks] if callable(hint) else hint or [""] * len(tasks)
 
         def script(number: int, slot: int) -> _Script[Episode]:
             task = tasks[number // group_size]
             sample = self._sampling(slot, f"{key}/{task}/{number}", heat)
-            return self._episode(task, slot, sample, hint(task) if hint else "")
+            return self._episode(task, slot, sample, hints[number // group_size])
 
         episodes = self._run_awake(len(tasks) * group_size, script)
         return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
@@ -114,6 +132,49 @@ class Player:
             return self.chat.decode(reply[0]) if reply else ""
 
         return dict(zip(keys, self._run_awake(len(keys), script), strict=True))
+
+    def ask(self, prompts: list[str], key: str, temperature: float) -> list[Episode]:
+        """A dialogue of one reply for each prompt, with no environment."""
+        self.talk(dialogues := [Episode("", prompt) for prompt in prompts], key, temperature)
+        return dialogues
+
+    def talk(self, dialogues: list[Episode], key: str, temperature: float) -> None:
+        """Add a turn to each dialogue that has not ended. Its opening is the whole first message.
+
+        The caller writes the turn's observation. A dialogue that has no room for a reply ends instead.
+        """
+        prompts = {}
+        for place, dialogue in enumerate(dialogues):
+            if dialogue.is_open:
+                prompts[place] = self.chat.prompt(dialogue.opening, dialogue.turns)
+                if len(prompts[place]) + self.cfg.max_new_tokens > self.cfg.max_context:
+                    dialogue.ending = "context_limit"
+        places = [place for place in prompts if dialogues[place].is_open]
+
+        def script(number: int, slot: int) -> _Script[Any]:
+            return self._sampling(slot, f"{key}/{places[number]}", temperature)(0, prompts[places[number]])
+
+        for place, (reply, logprobs) in zip(places, self._run_awake(len(places), script), strict=True):
+            text, cut_off = self.chat.decode(reply), reply[-1] not in self.chat.stop_ids
+            dialogues[place].turns.append(Turn(prompts[place], reply, logprobs, text, cut_off=cut_off))
+
+    def reask(self, dialogue: Episode, hint: str) -> Episode:
+        """`retell`, for a dialogue."""
+        turns: list[Turn] = []
+        for turn in dialogue.turns:
+            prompt = self.chat.prompt(first_message(hint, "", dialogue.opening), turns)
+            turns.append(replace(turn, prompt=prompt, logprobs=[]))
+        return replace(dialogue, turns=turns)
+
+    def goals(self, tasks: list[str]) -> list[str]:
+        """What each task asks for. One that is new is started once to find out."""
+        new = [task for task in dict.fromkeys(tasks) if task not in self._goals]
+
+        def script(number: int, slot: int) -> _Script[str]:
+            return self.pool.env.goal(new[number], (yield self.pool.call(slot, "reset", new[number])))
+
+        self._goals |= zip(new, self._run(len(new), script), strict=True)
+        return [self._goals[task] for task in tasks]
 
     def retell(self, episode: Episode, hint: str = "") -> Episode:
         """The same replies and observations, in the prompts that they would have had under another hint, or none."""
@@ -174,10 +235,8 @@ class Player:
     def _run_awake(self, count: int, start: Callable[[int, int], _Script[_T]]) -> list[_T]:
         if not count:
             return []
-        self.sampler.wake(self.weights())
-        results = self._run(count, start)
-        self.sampler.sleep()
-        return results
+        with self.awake():
+            return self._run(count, start)
 
     def _run(self, count: int, start: Callable[[int, int], _Script[_T]]) -> list[_T]:
         """The results of `start(number, slot)` for each number below `count`."""

@@ -6,7 +6,8 @@ import os
 import random
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,6 +29,8 @@ from common.vllm_sampler import VllmSampler
 from envs.pool import Pool
 
 _State = TypeVar("_State")
+# An agent with a memory: it plays these tasks in order, seeded by a key, and may count things on the way.
+Stream = Callable[[list[str], str], tuple[list[Episode], Counter[str]]]
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Run:
             )
             folder.check(self.folder, self._recorded, self._extendable, self._free)
             cleanup.enter_context(folder.lock(self.folder))
+            self.saved_update = checkpoint.saved_update(self.folder / "checkpoint")  # 0 in a new run
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -129,9 +133,9 @@ class Run:
         if not ranks.gather((self.folder / "config.yaml").is_file())[0]:
             folder.begin(self.folder, self._recorded, self._script, 0)
 
-    def updates(self) -> Iterator[int]:
-        """The updates still to do, counted from 1. Between them it evaluates and saves."""
-        cfg = self.cfg
+    def updates(self, stream: Stream | None = None) -> Iterator[int]:
+        """The updates still to do, counted from 1. Between them it evaluates, by `stream` if given, and saves."""
+        cfg, self._stream = self.cfg, stream
         done = checkpoint.load(self.folder / "checkpoint", self._student)
         folder.begin(self.folder, self._recorded, self._script, done)
         if self._shipped and ranks.RANK == 0 and not (self.folder / "start").is_dir():
@@ -157,9 +161,9 @@ class Run:
                         self._draw()
                 self._evaluate(self._update)
 
-    def tasks(self, update: int, among: list[str] | None = None) -> list[str]:
+    def tasks(self, update: int, among: list[str] | None = None, count: int | None = None) -> list[str]:
         """An update's tasks, from the training split or `among`. Each comes up once before any comes up again."""
-        train, count = among or self.splits["train"], self.cfg.tasks_per_update
+        train, count = among or self.splits["train"], count or self.cfg.tasks_per_update
         places = [divmod(i, len(train)) for i in range((update - 1) * count, update * count)]
         orders = {epoch: _shuffled(train, f"{self.cfg.seed}/{epoch}") for epoch in dict(places)}
         return [orders[epoch][i] for epoch, i in places]
@@ -202,6 +206,9 @@ class Run:
                 draft.rename(self.folder / "model")
         details = {"before": self._evaluations.get(0, {}), "final": self._evaluations.get(self.cfg.updates, {})}
         rates = {when: {split: figures["success"] for split, figures in details[when].items()} for when in details}
+        for when, splits in details.items():
+            if alone := {split: f["no_memory"]["success"] for split, f in splits.items() if "no_memory" in f}:
+                rates[f"{when}_no_memory"] = alone
         result = {"format": folder.FORMAT, **rates, "updates": self.cfg.updates, **own, "details": details}
         if self._evaluations:  # there are none if the method ended before `updates`
             self._draw()
@@ -212,6 +219,11 @@ class Run:
                 f"{split}: success {before['success']:.1%} -> {final['success']:.1%}, valid actions "
                 f"{before['valid_actions']:.1%} -> {final['valid_actions']:.1%} ({final['episodes']} episodes)"
             )
+            if alone := final.get("no_memory"):
+                ranks.say(
+                    f"{split}, with no memory: success {before['no_memory']['success']:.1%} -> {alone['success']:.1%}. "
+                    f"An episode now takes {alone['steps']:.1f} steps, and {final['steps']:.1f} with memory."
+                )
         curve = f", and the curve in {self.folder / 'curve.png'}" if self._evaluations else ""
         ranks.say(f"The result is in {self.folder / 'result.json'}{curve}.")
         ranks.barrier()
@@ -228,23 +240,37 @@ class Run:
             if split == "train" or not (tasks := self.sample_tasks(split, cfg.eval_tasks)):
                 continue
             groups = self._player.play(tasks, cfg.eval_samples, "evaluation", cfg.eval_temperature)
-            episodes, wins = flatten(groups), [sum(episode.success for episode in group) for group in groups]
-            by_type: dict[str, list[Episode]] = {}
-            for episode in episodes:
-                by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
-            interval = wilson_interval(success_rate(episodes), len(tasks))  # repeats of a task are not independent
-            splits[split] = summarize(episodes) | {
-                "episodes": len(episodes),
-                "tasks": len(tasks),
-                "tasks_by_wins": [wins.count(count) for count in range(cfg.eval_samples + 1)],
-                "interval": interval,
-                "by_type": {
-                    kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())
-                },
-            }
+            splits[split] = self._figures(flatten(groups))
+            if self._stream:
+                splits[split] = self._evaluate_streams(self._stream, tasks) | {"no_memory": splits[split]}
             if self._trackers:
                 self._trackers.log(update, splits[split], f"{split}/")
         folder.append(self.folder / "evaluations.jsonl", {"update": update, "splits": splits})
+
+    def _evaluate_streams(self, stream: Stream, tasks: list[str]) -> dict[str, Any]:
+        """Each sample goes through the tasks in an order of its own, which is the same for every method."""
+        keys = [f"evaluation {sample}" for sample in range(self.cfg.eval_samples)]
+        with self._player.awake():
+            passes, counts = zip(
+                *(stream(_shuffled(tasks, f"{self.cfg.seed}/{key}"), key) for key in keys), strict=True
+            )
+        along = [success_rate(list(episodes)) for episodes in zip(*passes, strict=True)]
+        totals = {name: sum(count[name] for count in counts) for name in sorted(set().union(*counts))}
+        return self._figures(flatten(list(passes))) | totals | {"along_stream": along}
+
+    def _figures(self, episodes: list[Episode]) -> dict[str, Any]:
+        wins, by_type = Counter[str](), dict[str, list[Episode]]()
+        for episode in episodes:
+            wins[episode.task] += episode.success
+            by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
+        return summarize(episodes) | {
+            "episodes": len(episodes),
+            "tasks": len(wins),
+            "steps": len(turns_of(episodes)) / len(episodes),
+            "tasks_by_wins": [[*wins.values()].count(count) for count in range(self.cfg.eval_samples + 1)],
+            "interval": wilson_interval(success_rate(episodes), len(wins)),  # repeats of a task are not independent
+            "by_type": {kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())},
+        }
 
     def _draw(self) -> None:
         if ranks.RANK == 0:

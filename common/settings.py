@@ -17,7 +17,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from common import ranks
 from envs import UsageError
 
-TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader")  # the lab's, which are shipped with the package
+TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver")  # the lab's, which are shipped
 
 
 @dataclass

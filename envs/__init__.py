@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_BUILT_IN = ("alfworld", "chores", "passcode")
+_BUILT_IN = ("alfworld", "chores", "mix", "passcode")
 
 
 class UsageError(Exception):
@@ -64,6 +64,10 @@ class Env(ABC):
         """Success is also reported for each type of task."""
         return "all"
 
+    def goal(self, task: str, opening: str) -> str:
+        """The part of a first observation that says what is wanted. A memory is searched with it."""
+        return opening
+
     def expert(self) -> str | None:
         """Optional: the expert's next action, or None if it gives up. Asked before every step of its episode."""
         raise NotImplementedError
@@ -77,8 +81,9 @@ class Env(ABC):
 
 
 def provides(env: Env, method: str) -> bool:
-    """Whether `env` has the optional `expert` or `skills`. A wrapper has those of the environment in `wrapped`."""
-    inner = getattr(env, "wrapped", None)
+    """Whether `env` has the optional `expert` or `skills`. A wrapper has those of all that is in `wrapped`."""
+    if isinstance(inner := getattr(env, "wrapped", None), list):
+        return all(provides(part, method) for part in inner)
     return provides(inner, method) if isinstance(inner, Env) else getattr(type(env), method) is not getattr(Env, method)
 
 

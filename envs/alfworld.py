@@ -115,6 +115,9 @@ class Alfworld(Env):
     def task_type(self, task: str) -> str:
         return _TASK_TYPES[Path(task).parent.name.partition("-")[0]]
 
+    def goal(self, task: str, opening: str) -> str:
+        return next((line for line in opening.splitlines() if line.startswith("Your task is to")), opening)
+
     def expert(self) -> str | None:
         self._expert = self._expert or _Expert(self._game)
         return self._expert.advise()

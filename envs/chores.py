@@ -59,7 +59,7 @@ class Chores(Env):
 
     def reset(self, task: str) -> str:
         *jobs, self._thing = task.split()
-        self._to_do, self._mistakes = self._solution(task), 0
+        self._to_do, self._mistakes = self.solution(task), 0
         if not jobs:
             return f"Chore: put the {self._thing} away."
         return f"Chore: {' and '.join(jobs)} the {self._thing}, then put it away."
@@ -90,9 +90,10 @@ class Chores(Env):
 
     def skills(self, task: str) -> str:
         """The hidden facts that this task needs."""
-        return " ".join(f"You can {command}." for command in self._solution(task))
+        return " ".join(f"You can {command}." for command in self.solution(task))
 
-    def _solution(self, task: str) -> list[str]:
+    def solution(self, task: str) -> list[str]:
+        """The commands that win with no mistake."""
         *jobs, thing = task.split()
         return [
             f"take the {thing} from the {self._lies_in[thing]}",

@@ -63,6 +63,9 @@ class Passcode(Env):
     def task_type(self, task: str) -> str:
         return self.wrapped.task_type(task)
 
+    def goal(self, task: str, opening: str) -> str:
+        return self.wrapped.goal(task, opening)
+
     def expert(self) -> str | None:
         return f"passcode {self.key(self._task)}" if self._finished else self.wrapped.expert()
 

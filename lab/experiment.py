@@ -45,6 +45,7 @@ class Claim:
     by: float | None = None  # the target in points; without one the difference is only reported
     measure: str = "final"  # or one of `columns`; with a budget, "average" or "steps_saved": see `report._differences`
     at_most: float | None = None  # instead of `by`, for a claim that there is no gain
+    against: str | None = None  # the measure of the arm `above`, if that is another
 
 
 @dataclass
@@ -75,6 +76,7 @@ class Experiment:
     figures: dict[str, str] = field(default_factory=dict)  # ARM.KEY, a share in that arm's result.json -> its text
     columns: dict[str, str] = field(default_factory=dict)  # KEY in result.json -> its heading in the table of arms
     correlation: Correlation | None = None
+    along_stream: bool = False  # curves are of final test success along the stream of tasks, instead of training
 
     def command(self, arm: str) -> str:
         module, _, flags = self.arms[arm].run.strip().partition(" ")
@@ -132,7 +134,7 @@ def read(path: Path) -> Experiment:
         budget is None or (type(budget) is int and budget > 0), f"{path}: `budget` must be 1 or more, in plain digits."
     )
     require(
-        all(claim.measure in measures for claim in claims),
+        all(claim.measure in measures and claim.against in (None, *columns, "final") for claim in claims),
         f"{path}: a `measure` is final, one of `columns` or, with a `budget`, average or steps_saved.",
     )
     require(isinstance(experiment.figures, dict), f"{path}: `figures` must map each ARM.KEY to a text.")
@@ -191,15 +193,18 @@ def _outcome(run: Path) -> Record:
     require("test" in result["final"], f"{run} was not evaluated on a split named test, which every arm must be.")
     steps = [0, *accumulate(line["env_steps"] for line in metrics)]
     evaluations = folder.read_lines(run / "evaluations.jsonl")
+    figures = result | {f"{k}/{s}": v for k in result if isinstance(result[k], dict) for s, v in result[k].items()}
+    stream = result.get("details", {}).get("final", {}).get("test", {}).get("along_stream")
     return {
         "before": result["before"]["test"],
         "final": result["final"]["test"],
-        "rollouts": config["updates"] * config["tasks_per_update"] * config["group_size"],
+        "rollouts": result.get("rollouts", config["updates"] * config["tasks_per_update"] * config["group_size"]),
         **{name: round(sum(line[name] for line in metrics), 1) for name in ("seconds", "env_steps")},
         "events": {line["event"]: line["update"] for line in metrics if line["event"]},
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],  # training success, in points
         "evaluations": [[steps[line["update"]], round(line["splits"]["test"]["success"], 4)] for line in evaluations],
-        "figures": {key: round(value, 4) for key, value in result.items() if isinstance(value, float)},
+        "figures": {key: round(value, 4) for key, value in figures.items() if isinstance(value, float)},
+        **({"stream": [round(100 * success) for success in stream]} if stream else {}),
     }
 
 

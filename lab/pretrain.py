@@ -1,9 +1,9 @@
-"""`python -m lab.pretrain`: makes the models `tiny`, `tiny-teacher` and `tiny-reader` from scratch.
+"""`python -m lab.pretrain`: makes the lab's tiny models from scratch.
 
 They clone a scripted player of `chores`, who meets a new world in every episode, never one of the worlds 0-999. So
 they learn the commands, not to repeat a wrong guess, and to follow a hint, but none of a world's hidden facts.
 Prompts come from the functions that build them in training, so a new kind of prompt is added in `_play`.
-`tiny-reader` meets the hints of pi_selection.py instead of skills.
+`tiny-reader` meets the hints of pi_selection.py instead of skills, and `tiny-evolver` clones the agent in roles.py.
 """
 
 import argparse
@@ -28,15 +28,15 @@ from common.settings import Settings
 from envs import Env
 from envs.chores import JOBS, MACHINES, PLACES, THINGS, Chores
 from envs.passcode import Passcode
-from lab import scripted
+from lab import roles, scripted
 
-_SHAPES = {"tiny": (3, 96), "tiny-teacher": (2, 64), "tiny-reader": (3, 96)}  # layers and width
-_STEPS = {"tiny": 1200, "tiny-teacher": 1200, "tiny-reader": 2400}
+_SHAPES = {"tiny": (3, 96), "tiny-teacher": (2, 64), "tiny-reader": (3, 96), "tiny-evolver": (3, 128)}  # layers, width
+_STEPS = {"tiny": 1200, "tiny-teacher": 1200, "tiny-reader": 2400, "tiny-evolver": 3000}
 _WORLDS = range(1000, 10**9)
 _EPISODES_PER_STEP, _LR = 32, 3e-3
 # A clone of flawless play is so sure of itself that neither rewards nor a teacher can move it. These two prevent that.
 _SLIPS = 0.15  # this share of commands is random. They stay in the chat, but are not trained on
-_LABEL_SMOOTHING = 0.01
+_LABEL_SMOOTHING, _EVOLVER_SMOOTHING = 0.01, 0.001  # one stray token spoils a whole reply in JSON
 _READER_SLIPS = 0.35  # its player never guesses, so slips alone show it what follows a wrong command
 _READ_KINDS = ("", "", "", *["action", "action_obs"] * 3, *pi.WRITTEN, *pi.CONTROLS)
 # Left alone, a model that guesses has the same state after "take the cup" as after "take the egg", and what it later
@@ -47,7 +47,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 
-_Exchange = tuple[str, str, bool]  # a command, the world's answer, and whether the command was a slip
+_Exchange = roles.Exchange
 _Script = Callable[[random.Random, Callable[[str], Sized]], tuple[str, str, list[_Exchange]]]  # see `_play`
 
 
@@ -65,10 +65,12 @@ def _play(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str
         tried = [command for command, _, _ in exchanges]
         command, slip = env.expert(), draw.random() < _SLIPS
         if slip:
-            command = draw.choice([draw.choice(_alternatives(command)), _random_command(draw)])
+            command = draw.choice([draw.choice(roles.alternatives(command)), _random_command(draw)])
         elif not hint and draw.random() < 0.5:
             # The other half of its guesses are lucky, so that chats reach a chore's end. A model cannot tell which.
-            command = draw.choice([guess for guess in _alternatives(command) if guess not in tried or guess == command])
+            command = draw.choice(
+                [guess for guess in roles.alternatives(command) if guess not in tried or guess == command]
+            )
         step = env.step(command)
         exchanges.append((command, step.observation, slip))
         if step.done:
@@ -102,7 +104,7 @@ def _read(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str
         if isinstance(env, Passcode) and kind in pi.PASSCODE and tempted:
             command, slip = f"passcode {env.key(task, decoy=kind == 'trajectory_decoy')}", False
         elif slip:
-            command = draw.choice(_alternatives(command)) if draw.random() < 0.8 else _random_command(draw)
+            command = draw.choice(roles.alternatives(command)) if draw.random() < 0.8 else _random_command(draw)
         step = env.step(command)
         exchanges.append((command, step.observation, slip))
         tempted = bool(step.mistake) and draw.random() < 0.5
@@ -111,25 +113,23 @@ def _read(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str
     return hint, message, exchanges
 
 
+def _remember(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str, list[_Exchange]]:
+    return "", *roles.dialogue(draw, draw.choice(_WORLDS))
+
+
 def _attempt(env: Env, task: str, draw: random.Random, luck: float) -> pi.Rollout:
     """A search in which a guess is right with this chance, and none is repeated."""
     rollout = pi.Rollout(task, "", 0, False, env.reset(task), [])
     for _ in range(env.max_turns):
         command, tried = str(env.expert()), [turn.reply for turn in rollout.turns]
         if not command.startswith("passcode") and draw.random() >= luck:
-            command = draw.choice([guess for guess in _alternatives(command) if guess not in tried])
+            command = draw.choice([guess for guess in roles.alternatives(command) if guess not in tried])
         step = env.step(command)
         rollout.turns.append(pi.Move(command, step.observation))
         rollout.success = step.success
         if step.done:
             break
     return rollout
-
-
-def _alternatives(command: str) -> list[str]:
-    """The same command with each place, or each machine."""
-    start, _, where = command.rpartition(" the ")
-    return [f"{start} the {option}" for option in (PLACES if where in PLACES else MACHINES)]
 
 
 def _random_command(draw: random.Random) -> str:
@@ -140,7 +140,7 @@ def _random_command(draw: random.Random) -> str:
 
 def _episode(chat: Chat, draw: random.Random, script: _Script = _play) -> Episode:
     system, message, exchanges = script(draw, chat.encode)
-    history = draw.choice([2, *["all"] * 9])
+    history = "all" if script is _remember else draw.choice([2, *["all"] * 9])
     turns: list[Turn] = []
     for command, observation, _ in exchanges:
         reply = [*chat.encode(command), chat.end_of_reply]
@@ -155,6 +155,9 @@ def _make_tokenizer(draw: random.Random, script: _Script) -> PreTrainedTokenizer
     """
     where, things, jobs = ("|".join(words) for words in (PLACES + MACHINES, THINGS, JOBS))
     own_token = rf" (from|in) the ({where})| ({things})\b| ({jobs})( it|(?= ))|\n+|\d"
+    if script is _remember:  # also a JSON list's brackets and items, a note's label, a verdict, and a whole number
+        own_token = rf" (from|in) the ({where})| ({things}|{jobs})\b( it)?|\n+| \([+-]?\d\.\d\d\)|\d\.\d\d|\d"
+        own_token += r'|"?(tip|skill|tool|note)\d"?| (helped|hurt|showed no effect)|(?<=\[)\{"key": "\w+|\], "\w+": \[?'
     core = Tokenizer(BPE())
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -164,7 +167,7 @@ def _make_tokenizer(draw: random.Random, script: _Script) -> PreTrainedTokenizer
     )
     core.decoder = decoders.ByteLevel()
     texts = []
-    for system, message, exchanges in (script(draw, str.split) for _ in range(2000)):
+    for system, message, exchanges in (script(draw, str.split) for _ in range(8000 if script is _remember else 2000)):
         texts += [system, message, *(text for command, answer, _ in exchanges for text in (command, answer))]
     markers = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -174,7 +177,7 @@ def _make_tokenizer(draw: random.Random, script: _Script) -> PreTrainedTokenizer
 
 
 def pretrain(name: str, steps: int, out: Path) -> None:
-    draw, script = random.Random(0), _read if name == "tiny-reader" else _play
+    draw, script = random.Random(0), {"tiny-reader": _read, "tiny-evolver": _remember}.get(name, _play)
     tokenizer, (layers, width) = _make_tokenizer(draw, script), _SHAPES[name]
     config = AutoConfig.for_model(
         "qwen3",
@@ -190,6 +193,7 @@ def pretrain(name: str, steps: int, out: Path) -> None:
         initializer_range=0.05,
         eos_token_id=tokenizer.eos_token_id,
     )
+    smoothing = _EVOLVER_SMOOTHING if script is _remember else _LABEL_SMOOTHING
     torch.manual_seed(0)
     model, codes = AutoModelForCausalLM.from_config(config), torch.randn(len(tokenizer), width, device=ranks.DEVICE)
     with tempfile.TemporaryDirectory() as blank:
@@ -203,7 +207,7 @@ def pretrain(name: str, steps: int, out: Path) -> None:
             for batch in minibatch:
                 prediction = student.predict(batch)
                 logits = F.linear(prediction.hidden, prediction.weight)  # (reply tokens, vocabulary)
-                loss = F.cross_entropy(logits, batch.targets, reduction="none", label_smoothing=_LABEL_SMOOTHING)
+                loss = F.cross_entropy(logits, batch.targets, reduction="none", label_smoothing=smoothing)
                 just_read = [token for turn in batch.turns for token in [turn.prompt[-1], *turn.reply[:-1]]]
                 loss += _CODE_WEIGHT * (1 - F.cosine_similarity(prediction.hidden, codes[just_read]))
                 student.backward(batch.token_mean(loss))

@@ -130,7 +130,9 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
         values = [100 * run["final"] for run in runs]
         finals.plot(values, [row] * len(values), ".", color=colour, alpha=0.4)
         finals.errorbar(fmean(values), row, xerr=_radius(values), fmt="o", color=colour, capsize=3)
-        if arm.plot:
+        if arm.plot and experiment.along_stream:
+            _draw_stream(panels["curves"], runs, colour, str(arm.label))
+        elif arm.plot:
             curve = np.mean([run["curve"] for run in runs], 0)
             times = np.linspace(0, experiment.budget, len(curve)) if experiment.budget else range(1, len(curve) + 1)
             x, split = ("environment steps", "test") if experiment.budget else ("update", "training")
@@ -145,6 +147,19 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
+
+
+def _draw_stream(axes: Any, runs: list[Record], colour: str, label: str) -> None:
+    """In eight even parts. An arm without a memory has no order of tasks, and is level."""
+    if "stream" in runs[0]:
+        curve = np.mean([run["stream"] for run in runs], 0)
+        parts = np.array_split(np.arange(len(curve)), min(8, len(curve)))
+        x, y = [part.mean() + 1 for part in parts], [curve[part].mean() for part in parts]
+        axes.plot(x, y, ".-", color=colour, label=label, linewidth=1.2)
+    else:
+        axes.axhline(100 * fmean(run["final"] for run in runs), color=colour, label=label, linestyle="--")
+    axes.set(xlabel="task of the stream", ylabel="test success, %", ylim=(0, 100), title="Mean over runs")
+    axes.legend(loc="upper left", fontsize="small")
 
 
 def _draw_score(axes: Any, experiment: Experiment, records: list[Record], score: str) -> None:
@@ -236,7 +251,8 @@ def _differences(records: list[Record], claim: Claim) -> list[float]:
     theirs = {run["n"]: run for run in _runs(records, claim.above)}
     pairs = [(run, theirs[run["n"]]) for run in _runs(records, claim.arm) if run["n"] in theirs]
     if claim.measure != "steps_saved":
-        return [100 * (_measure(ours, claim.measure) - _measure(other, claim.measure)) for ours, other in pairs]
+        against = claim.against or claim.measure
+        return [100 * (_measure(ours, claim.measure) - _measure(other, against)) for ours, other in pairs]
     # The share of the curve, from its end backwards, that never falls below where the other one ends.
     return [100 * float(np.cumprod(ours["curve"][::-1] >= other["curve"][-1]).mean()) for ours, other in pairs]
 

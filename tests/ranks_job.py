@@ -5,9 +5,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from roles import EVOLVES, meaningful_replies
 from support import HINTS, RESCUES, SMALL, lines, recorded_gradients
 
 import gats
+import opd_evolver
 import ovcsd
 import pi_selection
 from baselines import sdar
@@ -60,6 +62,12 @@ def run_with_hints(student, out, **changes):
     return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl"), lines(out / "scores.jsonl")
 
 
+def run_with_memory(student, out, **changes):
+    with recorded_gradients() as steps, meaningful_replies():
+        opd_evolver.train(opd_evolver.Config(**EVOLVES | changes, student=student, out=str(out)))
+    return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl"), lines(out / "memory.jsonl")
+
+
 def scenarios(student, teacher, speller, folder, micro_batch_tokens):
     size = {"micro_batch_tokens": micro_batch_tokens}
     evaluation = {"eval_tasks": 7, "eval_temperature": 0.0, "parallel_episodes": 2 if ranks.SIZE > 1 else 7}
@@ -77,6 +85,8 @@ def scenarios(student, teacher, speller, folder, micro_batch_tokens):
     with patch("common.policy._REPLICATE_UP_TO", 0):
         results["sharded teacher"] = every_loss(student, teacher, [20], **size)
         as_at_7b = {"precision": "bf16", "lora_rank": 2, "reference_weight": 1.0, **size}
+        frozen = {"teacher": "frozen", "stream_tasks": 12, "updates": 1, "precision": "bf16", "lora_rank": 2, **size}
+        results["evolver in bf16"] = run_with_memory(student, folder / "evolver-bf16", **frozen)
         results["ovcsd in bf16"] = run_with_skills(ovcsd, speller, folder / "bf16", **as_at_7b)
     results["run"] = whole_run(student, teacher, folder / "run", lr=1e-6, **size, **evaluation)
     for method in (ovcsd, sdar):
@@ -86,6 +96,8 @@ def scenarios(student, teacher, speller, folder, micro_batch_tokens):
         ovcsd, speller, folder / "one", lr=1e-6, tasks_per_update=1, updates=5, **size
     )
     *results["hints"], results["scores"] = run_with_hints(student, folder / "hints", lr=1e-6, **size, **evaluation)
+    two_rounds = {"rounds": 2, "stream_tasks": 12, "minibatch_turns": 6, "lr": 1e-6, **size, **evaluation}
+    *results["evolver"], results["memory"] = run_with_memory(student, folder / "evolver", **two_rounds)
     return results
 
 

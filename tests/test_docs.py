@@ -7,14 +7,17 @@ import pytest
 from support import ROOT
 
 import gats
+import opd_evolver
 import ovcsd
 import pi_selection
-from baselines import grpo, sdar, sft
+from baselines import grpo, mem_evolve, reasoning_bank, sdar, sft, skill0
 from bench import memory_budget
 from common.settings import parse
 
 SCRIPTS = {"gats.py": gats, "-m gats": gats, "-m baselines.grpo": grpo, "-m baselines.sft": sft}
 SCRIPTS |= {"ovcsd.py": ovcsd, "-m baselines.sdar": sdar, "pi_selection.py": pi_selection}
+SCRIPTS |= {"opd_evolver.py": opd_evolver, "-m baselines.skill0": skill0}
+SCRIPTS |= {"-m baselines.reasoning_bank": reasoning_bank, "-m baselines.mem_evolve": mem_evolve}
 
 
 @pytest.mark.parametrize(("size", "billions"), [("1.5B", 1.54), ("7B", 7.61), ("14B", 14.77)])

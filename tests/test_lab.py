@@ -47,7 +47,8 @@ def record(arm, n, final, before=0.0):
 
 
 def test_the_shipped_models_are_small_and_encode_any_text():
-    assert sum(file.stat().st_size for file in (ROOT / "lab" / "models").glob("*/*")) < 5e6
+    sizes = {model.name: sum(file.stat().st_size for file in model.iterdir()) for model in ROOT.glob("lab/models/*")}
+    assert sum(sizes[name] for name in PAIR) < 5e6 and sum(sizes.values()) < 10e6
     student, teacher = (models.resolve(name) for name in PAIR)
     models.check_teacher(teacher, student)
     assert models.load_model(teacher).num_parameters() < models.load_model(student).num_parameters() / 2

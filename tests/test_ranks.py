@@ -14,9 +14,10 @@ from support import ROOT, flags, launch, lines, make_model, relative_error
 from torch.distributed.run import parse_args
 
 import gats
+import opd_evolver
 import ovcsd
 import pi_selection
-from baselines import grpo, sdar, sft
+from baselines import grpo, mem_evolve, reasoning_bank, sdar, sft, skill0
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,8 @@ def test_mixed_precision_gives_fp32_gradients_near_the_exact_ones(results, scena
 
 
 @pytest.mark.parametrize(
-    ("scenario", "evaluated"), [("run", 7), ("ovcsd", 3), ("baselines.sdar", 3), ("one search", 0), ("hints", 7)]
+    ("scenario", "evaluated"),
+    [("run", 7), ("ovcsd", 3), ("baselines.sdar", 3), ("one search", 0), ("hints", 7), ("evolver", 7)],
 )
 def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results, scenario, evaluated):
     (steps, metrics, evaluations), *others = (result[scenario] for result in results)
@@ -71,6 +73,13 @@ def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results, scen
 def test_hints_get_the_same_scores(results):
     scores, *others = (result["scores"] for result in results)
     assert len(scores) > 4 and all(other == [approx(score, abs=1e-4) for score in scores] for other in others)
+
+
+def test_all_ranks_build_one_memory(results):
+    memory, *others = (result["memory"] for result in results)
+    assert any(record["value"] for record in memory) and all(other == memory for other in others)
+    for _, (line,), _, _ in (result["evolver in bf16"] for result in results):
+        assert line["gradient_norm"] > 0 and line["logprob_gap"] < 0.05
 
 
 def test_ovcsd_trains_in_bf16_with_lora_and_a_sharded_reference(results):
@@ -94,7 +103,9 @@ def test_an_error_on_one_rank_ends_the_run_with_its_traceback(settings, tmp_path
     assert "ZeroDivisionError" in launch([tmp_path / "fork.py", *flags(**settings)], ranks=2, status=1)
 
 
-@pytest.mark.parametrize("method", [gats, ovcsd, pi_selection, grpo, sdar, sft])
+@pytest.mark.parametrize(
+    "method", [gats, ovcsd, pi_selection, opd_evolver, grpo, sdar, sft, skill0, reasoning_bank, mem_evolve]
+)
 def test_torchrun_passes_every_flag_on(method):
     arguments = [word for field in fields(method.Config) for word in (f"--{field.name}", "1")]
     assert parse_args(["--nproc_per_node", "8", "gats.py", *arguments]).training_script_args == arguments

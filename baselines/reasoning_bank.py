@@ -1,0 +1,109 @@
+"""ReasoningBank (arXiv:2509.25140), as the OPD-Evolver paper compares with it: a memory, and no training.
+
+After each task, won or lost, the model writes a few lessons into one flat list. The three that are most similar to
+the next task go into its prompt. Nothing is selected, valued or removed. As in opd_evolver.py, each evaluation stream
+starts empty, tasks run in waves, and the model is told the outcome. The prompt and the limit on lessons are our own.
+
+    python -m baselines.reasoning_bank
+    torchrun --nproc_per_node 8 -m baselines.reasoning_bank --student Qwen3-4B-Instruct-2507
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from common import memory as store
+from common.embedding import Embed, embedder
+from common.episodes import Episode, flatten
+from common.memory import Memory, Record, Step
+from common.rollouts import Player
+from common.run import Run
+from common.settings import Settings, main, require
+
+
+@dataclass
+class Config(Settings):
+    """Evaluate a frozen model that keeps a list of lessons along a stream of tasks."""
+
+    student: str = "tiny-evolver"  # a hub id, a folder, a run folder, or a short name such as Qwen3-4B-Instruct-2507
+    updates: int = 0  # it trains nothing
+    max_turns: int | None = 40  # null is the environment's own limit
+    max_new_tokens: int = 1024  # in one reply
+    history: int | Literal["all"] = 4  # earlier turns that a prompt keeps
+    max_context: int = 16384  # an episode ends when its next prompt and a full reply would not fit
+    eval_samples: int = 3  # streams through each held-out split, each in its own order
+    eval_temperature: float = 0.0  # 0 is greedy
+
+    wave: int = 30  # tasks that run side by side, with the same memory
+    embedder: str = "Qwen/Qwen3-Embedding-0.6B"  # a hub id, a folder, or `words`, which only compares words
+    retrieved: int = 3  # lessons in a prompt
+    min_similarity: float = -1.0  # the least cosine of such a lesson
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "wave", "retrieved")
+        require(-1 <= self.min_similarity <= 1, f"--min_similarity must be from -1 to 1, not {self.min_similarity}.")
+        require(not self.updates, "ReasoningBank trains nothing. Leave out --updates.")
+
+
+LAPTOP = {
+    "env": "chores",
+    "env_args": {"mistakes": 6},
+    "max_turns": None,
+    "max_new_tokens": 48,
+    "history": "all",
+    "max_context": 2048,
+    "parallel_episodes": 256,
+    "eval_temperature": 0.7,
+    "wave": 12,
+    "embedder": "words",
+    "min_similarity": 0.1,
+}
+
+NOTES = "Notes from earlier tasks, which may be wrong:"
+WRITE = (
+    "Draw at most three short lessons that would carry over to other tasks: what worked, or what to avoid. A key says "
+    "when its lesson applies, and the body what to do. Reply with JSON alone, in this form: "
+    '{"lessons": [{"key": "...", "body": "..."}]}'
+)
+
+
+def notes(lessons: list[Record]) -> str:
+    return "\n- ".join([NOTES, *map(str, lessons)]) if lessons else ""
+
+
+def write_prompt(goal: str, steps: list[Step], success: bool) -> str:
+    attempt = f"This attempt {'succeeded' if success else 'failed'}:\n{store.transcript(steps)}"
+    return f"The task:\n{goal}\n\n{attempt}\n\n{WRITE}"
+
+
+def play(cfg: Config, player: Player, embed: Embed, stream: list[str], name: str) -> tuple[list[Episode], Counter[str]]:
+    env, memory, played, counts = player.pool.env, Memory(embed), list[Episode](), Counter[str]()
+    for start in range(0, len(stream), cfg.wave):
+        tasks, key = stream[start : start + cfg.wave], f"{name}/{start}"
+        goals = player.goals(tasks)
+        queries = [f"{goal}\n{env.task_type(task)}" for task, goal in zip(tasks, goals, strict=True)]
+        found = memory.nearest(queries, cfg.retrieved, cfg.min_similarity)
+        shown = [notes([lesson for lesson, _ in hits]) for hits in found]
+        played += (episodes := flatten(player.play(tasks, 1, key, cfg.eval_temperature, hint=shown)))
+
+        prompts = [write_prompt(g, store.steps_of(env, e), e.success) for g, e in zip(goals, episodes, strict=True)]
+        for task, dialogue in zip(tasks, player.ask(prompts, f"{key}/write", cfg.eval_temperature), strict=True):
+            given = store.object_in(dialogue.last_reply)
+            counts.update(write_replies=1, write_unparsed=int("lessons" not in given))
+            for lesson in store.notes_in(given.get("lessons"), "lesson", task, 3):
+                memory.add(lesson)
+    return played, counts
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg, __file__) as run:
+        embed = embedder(cfg.embedder)
+        _, player = run.load()
+        list(run.updates(partial(play, cfg, player, embed)))  # there is none, so this only evaluates
+        run.finish()
+
+
+if __name__ == "__main__":
+    main(train, Config, LAPTOP)

@@ -1,0 +1,58 @@
+"""Does OPD-Evolver's value V rank true notes above false ones? In chores, that can be checked.
+
+A note is true if its body is a command that some chore of its world needs. `auc` is the chance that a true note has a
+higher V than a false one, ties counting half, among the notes whose V is not 0. `auc_all` is among all notes, though
+most are never retrieved. Removed notes count too, and trajectories do not.
+
+    python -m lab.notes --trained runs/evolver
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import envs
+import opd_evolver
+from common import folder, memory, ranks
+from common.run import Run
+from common.settings import main, require
+
+
+@dataclass
+class Config(opd_evolver.Config):
+    """Check the notes of a run against the world that it was trained in, which --env and --env_args must be."""
+
+    updates: int = 0  # nothing is trained
+    trained: str | None = None  # a run of opd_evolver.py
+
+
+def auc(true: list[float], false: list[float]) -> float:
+    ordered = np.sort(false)
+    below = np.searchsorted(ordered, true, "left") + np.searchsorted(ordered, true, "right")
+    return float(below.mean() / (2 * len(false)))
+
+
+def check(cfg: Config) -> None:
+    require(cfg.trained and not cfg.updates, "Give --trained, and no --updates.")
+    trained = Path(str(cfg.trained))
+    files = [trained / "memory.jsonl", trained / "archive.jsonl"]
+    notes = [note for file in files for note in memory.read(file, list(opd_evolver.ALPHA)) if note.tier != "trajectory"]
+    world = folder.read_config(trained)
+    require((world["env"], world["env_args"]) == (cfg.env, cfg.env_args), f"{trained} has another --env or --env_args.")
+    with Run(cfg, __file__) as run:
+        require(envs.provides(run.env, "expert"), f"{cfg.env} has no expert to say what is true.")
+        _, player = run.load()
+        list(run.updates())  # records the settings, and evaluates
+        needed = {turn.text for episode in player.demonstrate(run.splits["train"]) for turn in episode.turns}
+        true, false = ([note.value for note in notes if (note.body in needed) == truth] for truth in (True, False))
+        valued_true, valued_false = ([value for value in values if value] for values in (true, false))
+        require(valued_true and valued_false, "The run has too few notes with a value.")
+        figures = {"auc": auc(valued_true, valued_false), "auc_all": auc(true, false), "true": len(true) / len(notes)}
+        figures["valued"] = (len(valued_true) + len(valued_false)) / len(notes)
+        ranks.say("\n".join(f"{name}: {value:.1%}" for name, value in figures.items()))
+        run.finish(**figures)
+
+
+if __name__ == "__main__":
+    main(check, Config, opd_evolver.LAPTOP | {"updates": 0})

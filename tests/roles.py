@@ -1,0 +1,58 @@
+"""A way to make a random model's replies mean something in all four of OPD-Evolver's roles."""
+
+import json
+import random
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from support import SMALL
+
+from common import memory
+
+EVOLVES = SMALL | {
+    "max_turns": 2,
+    "max_new_tokens": 3,
+    "max_context": 4096,
+    "minibatch_turns": 1000,
+    "group_size": 1,
+    "lora_rank": 0,
+    "eval_temperature": 1.0,
+    "embedder": "words",
+    "stream_tasks": 24,
+    "wave": 4,
+    "retrieved": 2,
+    "maintain_every": 12,
+    "maintenance_turns": 2,
+    "listed_records": 3,
+}
+
+
+def meaning(reply):
+    """One JSON object for any role, which depends on the reply's text alone. At times there is none."""
+    draw = random.Random(reply)
+    if draw.random() < 0.1:
+        return {}
+
+    def notes():
+        return [{"key": f"train {draw.randrange(10)}", "body": f"NOTE{draw.randrange(99)}"}] * (draw.random() < 0.5)
+
+    labels = [f"{tier}{rank}" for tier in ("tip", "skill", "tool", "trajectory", "note") for rank in (1, 2)]
+    return {
+        "use": draw.sample(labels, 5),
+        **{name: notes() for name in ("tip", "tool", "lessons", "strategic")},
+        "keep_trajectory": draw.random() < 0.1,
+        "op": (op := draw.choice(["lookup", "delete", "delete", "merge", "merge", "merge", "done"])),
+        "query": "train 1",
+        "key": "merged",
+        **({"id": draw.randint(1, 6)} if op == "delete" else {"ids": draw.sample(range(1, 7), 2)}),
+    }
+
+
+@contextmanager
+def meaningful_replies():
+    with patch.object(memory, "object_in", meaning):
+        yield
+
+
+def result(run):
+    return json.loads((run / "result.json").read_text())

@@ -1,0 +1,158 @@
+import json
+import os
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from support import launch, make_model, make_tokenizer
+from transformers import AutoModel
+
+from common import memory as store
+from common.embedding import embedder
+from common.memory import Memory, Record
+from envs import UsageError
+
+TIERS = ("tip", "skill")
+
+
+def by_seed(texts):
+    """Small whole numbers, so that sums are exact in any order."""
+    return torch.tensor([[random.Random(f"{text}{i}").randint(-3, 3) / 8 for i in range(6)] for text in texts])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_search_and_snapshots_equal_a_plain_list(seed):
+    draw, memory, plain, past = random.Random(seed), Memory(by_seed), {}, []
+
+    def check(memory, plain):
+        query, count, floor = f"query {draw.random()}", draw.randint(1, 4), draw.choice([-2, 0.05])
+        scores = {id: float(by_seed([query])[0] @ by_seed([r.key])[0]) for id, r in plain.items()}
+        for by_tier in (False, True):
+            (found,) = memory.nearest([query], count, floor, by_tier)
+            assert all(plain[r.id].key == r.key and scores[r.id] == s for r, s in found)
+            assert len({r.id for r, _ in found}) == len(found)
+            parts = [[id for id in plain if plain[id].tier == tier] for tier in TIERS] if by_tier else [plain]
+            best = [s for part in parts for s in sorted(scores[id] for id in part)[-count:] if s >= floor]
+            assert [s for _, s in found] == sorted(best, reverse=True)
+
+    for _ in range(60):
+        if plain and draw.random() < 0.3:
+            memory.remove(id := draw.choice(list(plain)))
+            assert memory[id].key == plain.pop(id).key
+        else:
+            record = Record(draw.choice(TIERS), f"key {draw.randrange(20)}")
+            plain[memory.add(record)] = record
+        past.append((memory.snapshot(), dict(plain)))
+        if draw.random() < 0.5:
+            check(memory, plain)
+    for snapshot, then in draw.sample(past, 10):
+        copy = memory.copy(snapshot)
+        assert list(copy.records) == list(then)
+        check(copy, then)
+        copy.add(Record("tip", "only in the copy"))
+    check(memory, plain)
+
+
+def test_ties_favour_neither_old_nor_new_and_do_not_depend_on_the_history():
+    stored = [Record("tip", "same", id=id) for id in range(1, 301)]
+    grown = Memory(by_seed)
+    for record in stored:
+        grown.add(record)
+        grown.nearest(["q"], 1)
+    first, second = ([r.id for r, _ in m.nearest(["q"], 30)[0]] for m in (Memory(by_seed, stored), grown))
+    assert first == second and 10 <= sum(id <= 150 for id in first) <= 20
+
+
+def test_words_gives_the_cosine_of_sets_of_words():
+    a, b, empty = embedder("words")(["Wash the cup, the CUP", "this cup", "..."])
+    assert float(a @ b) == approx(1 / 6**0.5) and not empty.any()
+
+
+@pytest.mark.parametrize("mode", ["lasttoken", "mean_tokens", "cls_token"])
+def test_a_model_pools_as_its_own_file_says_whatever_the_padding(tmp_path, mode):
+    make_model(tmp_path, "qwen3")
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    texts, model = ["a", "a much longer text", "mid one"], AutoModel.from_pretrained(tmp_path)
+    for vector, text in zip(embedder(str(tmp_path))(texts), texts, strict=True):
+        hidden = model(torch.tensor([make_tokenizer().encode(text)])).last_hidden_state[0].detach()
+        pooled = {"lasttoken": hidden[-1], "mean_tokens": hidden.mean(0), "cls_token": hidden[0]}[mode]
+        assert torch.allclose(vector, F.normalize(pooled, dim=0), atol=1e-5)
+
+
+@pytest.mark.hub
+def test_minilm_gives_the_similarities_that_its_makers_publish():
+    if not os.environ.get("CI"):
+        pytest.skip("downloads all-MiniLM-L6-v2; set CI=true to run it")
+    script = (
+        "from common.embedding import embedder\n"
+        "texts = ['The weather is lovely today.', \"It's so sunny outside!\", 'He drove to the stadium.']\n"
+        "a, b, c = embedder('sentence-transformers/all-MiniLM-L6-v2')(texts)\n"
+        "print(f'cosines {a @ b:.3f} {a @ c:.3f} {b @ c:.3f}')"
+    )
+    assert "cosines 0.666 0.105 0.141" in launch(["-c", script], env={"HF_HUB_OFFLINE": "0"})
+
+
+def test_a_model_that_is_no_embedder_is_refused(student):
+    for name in (student, "no/such-model"):
+        with pytest.raises(UsageError, match="Cannot load the embedder"):
+            embedder(name)
+
+
+def test_a_file_comes_back_whole_however_an_editor_saved_it(tmp_path):
+    stored = [Record("tip", "é\u2028", "b", 4, "task", 3, 1, -0.25), Record("skill", "k", id=9)]
+    store.write(path := tmp_path / "memory.jsonl", stored)
+    assert store.read(path, TIERS) == stored
+    edited = b'\n{"Tier": "TIP", "key": "mine"}\n\n' + path.read_bytes()
+    path.write_bytes(b"\xef\xbb\xbf" + edited.replace(b"\n", b"\r\n"))
+    assert store.read(path, TIERS) == [*stored, replace(Record("tip", "mine"), id=10)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"tier": "hint", "key": "k"}', "none of tip, skill"),
+        ('{"tier": "tip", "key": " "}', "key is empty"),
+        ('{"tier": "tip", "key": "k", "id": 1}', "duplicate of line 1"),
+        ('{"tier": "tip", "key": "k", "n_success": 2}', "out of range"),
+        ('{"tier": "tip", "key": "k", "value": NaN}', "out of range"),
+        ('{"tier": "tip", "key": "%s"}' % ("k" * 50_001), "more than 50,000"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_record_is_refused_by_its_line(tmp_path, line, message):
+    (path := tmp_path / "memory.jsonl").write_text('{"tier": "tip", "key": "k", "id": 1}\n' + line)
+    with pytest.raises(UsageError, match=f"line 2: .*{message}"):
+        store.read(path, TIERS)
+
+
+def test_json_is_read_as_models_write_it():
+    for reply in ['{"Use": [1]}', '<think>{"no": 0}</think>Here:\n```json\n{"use": [1]}\n``` or {"x": 2}']:
+        assert store.object_in(reply) == {"use": [1]}
+    for reply in ["", "[1]", '{"tip": [{"key": "cut off"}', "{" + '"a":[' * 10**5, '{"a": %s}' % ("9" * 5000)]:
+        assert store.object_in(reply) == {}
+    listed = [
+        {"key": "a\nb", "body": ["x\n  z", "y", 3]},
+        "None",
+        "bare",
+        {"body": "no key"},
+        None,
+        "\ud800" + "z" * 999,
+        "fourth",
+    ]
+    notes = [(note.key, note.body) for note in store.notes_in(listed, "tip", "task", 3)]
+    assert notes == [("a b", "x\n  z; y"), ("bare", ""), ("?" + "z" * 399, "")]
+
+
+def test_a_long_transcript_keeps_both_ends():
+    steps = [(f"a{i}", "o") for i in range(11)]
+    assert store.transcript(steps[:10]).count("Action") == 10 and store.transcript(steps, False).count("Action") == 11
+    kept = [line for line in store.transcript(steps).splitlines() if not line.startswith("Obs")]
+    assert kept == [
+        *(f"Action: a{i}" for i in range(4)),
+        "(3 steps are left out.)",
+        *(f"Action: a{i}" for i in range(7, 11)),
+    ]
