@@ -5,6 +5,7 @@ others what it found, so that no rounding can set them apart. A record is text, 
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,9 +53,10 @@ class Memory:
         self.records = {record.id: record for record in stored}
         self.archive = {record.id: record for record in archive}  # in the order of removal
         self._last_id = max([0, *self.records, *self.archive])
-        self.embed, self._keys, self._tiers = embed, _Keys(embed), dict[str, int]()
-        self._table = np.empty((0, 3), np.int64)  # a row for each record: its id, its key's place, its tier
-        self._unlisted = list(self.records.values())  # not in the table yet
+        self.embed, self._keys = embed, _Keys(embed)
+        # By tier, as (2, records): their ids, and the places of their keys.
+        self._tables: dict[str, np.ndarray] = defaultdict(lambda: np.empty((2, 0), np.int64))
+        self._unlisted = list(self.records.values())  # in no table yet
 
     def __getitem__(self, id: int) -> Record:
         return self.records.get(id) or self.archive[id]
@@ -67,7 +69,8 @@ class Memory:
 
     def remove(self, id: int) -> None:
         self.archive[id] = self.records.pop(id)
-        self._table = self._table[self._table[:, 0] != id]
+        if (tier := self.archive[id].tier) in self._tables:
+            self._tables[tier] = self._tables[tier][:, self._tables[tier][0] != id]
 
     def snapshot(self) -> tuple[int, int]:
         """Records never change their text, so two counts tell all that it holds now."""
@@ -94,12 +97,14 @@ class Memory:
     def _search(self, queries: list[str], count: int, floor: float, by_tier: bool) -> list[list[tuple[int, float]]]:
         new, self._unlisted = [record for record in self._unlisted if record.id in self.records], []
         places = self._keys.places([record.key for record in new])
-        tiers = [self._tiers.setdefault(record.tier, len(self._tiers)) for record in new]
-        self._table = np.concatenate([self._table, np.array([[r.id for r in new], places, tiers], np.int64).T])
-        parts = [self._table[self._table[:, 2] == tier] for tier in self._tiers.values()] if by_tier else [self._table]
+        for tier in {record.tier for record in new}:
+            columns = [(record.id, place) for record, place in zip(new, places, strict=True) if record.tier == tier]
+            self._tables[tier] = np.hstack([self._tables[tier], np.array(columns).T])
+        tables = [self._tables[tier] for tier in sorted(self._tables)]
+        parts = tables if by_tier else [np.hstack(tables)]
 
         def best(part: np.ndarray, by_key: np.ndarray) -> list[tuple[int, float]]:
-            ids, scores = part[:, 0], by_key[part[:, 1]]
+            ids, scores = part[0], by_key[part[1]]
             lowest = np.partition(scores, -count)[-count] if len(scores) > count else floor
             ids, scores = ids[close := scores >= max(lowest, floor)], scores[close]
             order = np.lexsort((ids * 2654435761 % 2**32, -scores))[:count]

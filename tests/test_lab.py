@@ -211,7 +211,9 @@ def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path
     _, run = lines(out / "runs.jsonl")
     assert run["models"] == {name: models.fingerprint(models.resolve(name)) for name in PAIR}
     assert [steps for steps, _ in run["evaluations"]] == [0, run["env_steps"]] and run["figures"] == {
-        "teacher_score": 0.5
+        "before/test": run["before"],
+        "final/test": run["final"],
+        "teacher_score": 0.5,
     }
     assert run["rollouts"] == 64 and "world: 1" in (out / "gats-1" / "config.yaml").read_text()
     assert "| It helps | 1 |" in (out / "table.md").read_text() and (out / "figure.png").stat().st_size > 5000

@@ -460,7 +460,7 @@ def test_skill0_withdraws_its_skills_in_thirds():
 
 
 def test_skill0_is_grpo_but_for_the_skills_in_its_first_prompts(student, tmp_path, prompts, monkeypatch):
-    settings = SMALL | {"student": student, "updates": 3, "invalid_penalty": 0.1, "eval_tasks": 2}
+    settings = SMALL | {"student": student, "updates": 3, "max_turns": 3, "invalid_penalty": 0.1, "eval_tasks": 2}
     skill0.train(skill0.Config(**settings, skill_check_tasks=0, out=str(tmp_path / "told")))
     told = ["SECRET" in prompt for prompt in prompts if "This is train" in prompt]
     first, second, third = (line["env_steps"] for line in lines(tmp_path / "told/metrics.jsonl"))

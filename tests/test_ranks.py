@@ -64,7 +64,9 @@ def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results, scen
     if scenario in ("ovcsd", "one search"):  # with one search, one rank makes every attempt and the other none
         assert any(line["sites"] and line["suffix_kl"] for line in metrics)
     for other_steps, other_metrics, other_evaluations in others:
-        assert max(relative_error(*pair) for pair in zip(other_steps, steps, strict=True)) < 1e-5
+        for ours, theirs in zip(other_steps, steps, strict=True):
+            # A step with nothing but the reference's KL has a norm near 1e-4, from differences of near-equal numbers.
+            assert (ours - theirs).norm() < 1e-5 * theirs.norm() + 2e-8 and theirs.norm() > 0
         assert other_evaluations == evaluations
         for ours, theirs in zip(other_metrics, metrics, strict=True):
             assert ours | {"seconds": 0} == approx(theirs | {"seconds": 0}, abs=1e-4)
