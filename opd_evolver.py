@@ -27,7 +27,6 @@ Where the paper is silent or we depart from it:
 
 import json
 import math
-import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -49,7 +48,7 @@ from common.memory import Found, Memory, Record, Step
 from common.packing import split_minibatches
 from common.policy import Policy, Student
 from common.rollouts import Player
-from common.run import Run
+from common.run import Run, in_epochs
 from common.settings import Settings, main, require
 
 
@@ -257,8 +256,7 @@ def select_prompt(memory: Memory, task: Experience) -> str:
 
 
 def selection_in(reply: str) -> list[str] | None:
-    use = store.object_in(reply).get("use")
-    return [store.one_line(label).lower().replace(" ", "") for label in use] if isinstance(use, list) else None
+    return store.labels_in(store.object_in(reply).get("use"))
 
 
 def notes(records: list[Record]) -> str:
@@ -516,10 +514,9 @@ def sample(
 
 
 def draw(cfg: Config, pool: list[Decision], step: int, seed: str) -> list[Decision]:
-    """An update's decisions of one role. Each comes up once before any comes up again."""
-    places = [divmod(i, len(pool)) for i in range(step * cfg.tasks_per_update, (step + 1) * cfg.tasks_per_update)]
-    orders = {epoch: random.Random(f"{cfg.seed}/{seed}/{epoch}").sample(pool, len(pool)) for epoch in dict(places)}
-    return [orders[epoch][i] for epoch, i in places for _ in range(cfg.group_size)]
+    """An update's decisions of one role, each as often as it is to be sampled."""
+    drawn = in_epochs(pool, step, cfg.tasks_per_update, f"{cfg.seed}/{seed}")
+    return [decision for decision in drawn for _ in range(cfg.group_size)]
 
 
 def learn(
@@ -626,19 +623,15 @@ def train(cfg: Config) -> None:
         require(run.splits.get("train") or cfg.without != "slow_loop", f"{cfg.env} has no split named 'train'.")
         state, pools = Evolver(Memory(embed := embedder(cfg.embedder))), dict[str, list[Decision]]()
         round_of = {update + 1: update * cfg.rounds // cfg.updates + 1 for update in range(cfg.updates)}
-        if not state.restore(run, round_of.get(run.saved_update, 1)) and cfg.memory:
+        if not state.restore(run, round_of.get(run.saved_update(), 1)) and cfg.memory:
             state.memory = Memory(embed, store.read(Path(cfg.memory).expanduser(), list(ALPHA)))
         student, player = run.load()
         teacher = run.reference() if cfg.updates and cfg.teacher == "frozen" else student
 
         def evaluate(stream: list[str], key: str) -> tuple[list[Episode], Counter[str]]:
-            memory, log = (
-                Memory(embed, map(replace, state.memory.records.values() if cfg.eval_from_memory else [])),
-                Log(),
-            )
-            waves = fast_loop(
-                replace(cfg, wave=cfg.eval_wave or cfg.wave), player, memory, log, stream, key, cfg.eval_temperature
-            )
+            copies = [replace(record) for record in state.memory.records.values()] if cfg.eval_from_memory else []
+            settings, log = replace(cfg, wave=cfg.eval_wave or cfg.wave), Log()
+            waves = fast_loop(settings, player, Memory(embed, copies), log, stream, key, cfg.eval_temperature)
             return flatten(list(waves)), log.counts
 
         if cfg.without == "slow_loop":  # the stream still builds memory.jsonl

@@ -86,9 +86,8 @@ def write_prompt(goal: str, steps: list[Step]) -> str:
 def advice_in(reply: str, offered: list[Record]) -> tuple[list[Record], str] | None:
     """The notes that a reply picks, and what then heads the task's prompt."""
     given = store.object_in(reply)
-    if not isinstance(given.get("use"), list):
+    if (labels := store.labels_in(given.get("use"))) is None:
         return None
-    labels = [store.one_line(label).lower().replace(" ", "") for label in given["use"]]
     picked = [note for number, note in enumerate(offered, 1) if f"note{number}" in labels][:5]
     lines = [advice] if (advice := store.one_line(given.get("advice"), 2000)) else [str(note) for note in picked]
     return picked, "\n- ".join([NOTES, *lines]) if lines else ""

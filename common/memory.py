@@ -76,9 +76,9 @@ class Memory:
         """Records never change their text, so two counts tell all that it holds now."""
         return self._last_id, len(self.archive)
 
-    def copy(self, snapshot: Sequence[int] | None = None) -> "Memory":
-        """As it is, or as it was. The two share their records, whose counts and values are today's."""
-        last_id, removed = snapshot or self.snapshot()
+    def copy(self, snapshot: Sequence[int]) -> "Memory":
+        """As it was then. The two share their records, whose counts and values are today's."""
+        last_id, removed = snapshot
         kept = sorted([*self.records.values(), *list(self.archive.values())[removed:]], key=lambda record: record.id)
         other = Memory(self.embed, [record for record in kept if record.id <= last_id])
         other._last_id, other._keys = last_id, self._keys
@@ -182,6 +182,11 @@ def text_in(value: Any, longest: int = _LONGEST_NOTE) -> str:
 
 def one_line(value: Any, longest: int = _LONGEST_NOTE) -> str:
     return " ".join(text_in(value, longest).split())
+
+
+def labels_in(listed: Any) -> list[str] | None:
+    """From a model's list of labels, such as "Tip 1". None if it is no list."""
+    return [one_line(label).lower().replace(" ", "") for label in listed] if isinstance(listed, list) else None
 
 
 def notes_in(listed: Any, tier: str, task: str, most: int) -> list[Record]:

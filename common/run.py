@@ -29,6 +29,7 @@ from common.vllm_sampler import VllmSampler
 from envs.pool import Pool
 
 _State = TypeVar("_State")
+_Item = TypeVar("_Item")
 # An agent with a memory: it plays these tasks in order, seeded by a key, and may count things on the way.
 Stream = Callable[[list[str], str], tuple[list[Episode], Counter[str]]]
 
@@ -75,7 +76,6 @@ class Run:
             )
             folder.check(self.folder, self._recorded, self._extendable, self._free)
             cleanup.enter_context(folder.lock(self.folder))
-            self.saved_update = checkpoint.saved_update(self.folder / "checkpoint")  # 0 in a new run
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -91,6 +91,10 @@ class Run:
         checkpoint.restore(self.folder / "checkpoint", state)
         self._states.append(state)
         return state
+
+    def saved_update(self) -> int:
+        """The update of the last checkpoint, or 0."""
+        return checkpoint.saved_update(self.folder / "checkpoint")
 
     def load(self) -> tuple[Student, Player]:
         """Take the device."""
@@ -164,9 +168,7 @@ class Run:
     def tasks(self, update: int, among: list[str] | None = None, count: int | None = None) -> list[str]:
         """An update's tasks, from the training split or `among`. Each comes up once before any comes up again."""
         train, count = among or self.splits["train"], count or self.cfg.tasks_per_update
-        places = [divmod(i, len(train)) for i in range((update - 1) * count, update * count)]
-        orders = {epoch: _shuffled(train, f"{self.cfg.seed}/{epoch}") for epoch in dict(places)}
-        return [orders[epoch][i] for epoch, i in places]
+        return in_epochs(sorted(train), update - 1, count, str(self.cfg.seed))
 
     def log(self, episodes: list[Episode], event: str | None = None, **own: float | None) -> None:
         """This update's line. In curve.png an `event` is a mark, and metrics named `..._success` join success."""
@@ -275,6 +277,13 @@ class Run:
     def _draw(self) -> None:
         if ranks.RANK == 0:
             charts.draw_curve(self.folder)
+
+
+def in_epochs(items: list[_Item], step: int, count: int, seed: str) -> list[_Item]:
+    """The `count` items of a step, which counts from 0. Each comes up once before any comes up again."""
+    places = [divmod(i, len(items)) for i in range(step * count, (step + 1) * count)]
+    orders = {epoch: random.Random(f"{seed}/{epoch}").sample(items, len(items)) for epoch in dict(places)}
+    return [orders[epoch][i] for epoch, i in places]
 
 
 def _settle(cfg: Settings) -> None:

@@ -15,11 +15,11 @@ from common.chat import first_message
 from common.embedding import embedder
 from common.memory import Memory, Record, Step
 from envs.chores import JOBS, MACHINES, PLACES, THINGS, Chores
+from lab.scripted import _WORKED
 
 Exchange = tuple[str, str, bool]  # a reply, the answer to it, and whether the reply was a slip, which is not trained on
 
 _PICKS, _WRITES_TRUTH, _SLIPS = 0.3, 0.85, 0.1
-_WORKED = ("You have it.", "That worked.", "The chore is done.")
 _WORDS = embedder("words")
 _CONFIG = evolver.Config(**evolver.LAPTOP)
 

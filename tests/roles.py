@@ -1,6 +1,5 @@
 """A way to make a random model's replies mean something in all four of OPD-Evolver's roles."""
 
-import json
 import random
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -52,7 +51,3 @@ def meaning(reply):
 def meaningful_replies():
     with patch.object(memory, "object_in", meaning):
         yield
-
-
-def result(run):
-    return json.loads((run / "result.json").read_text())

@@ -137,6 +137,10 @@ def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def result(run):
+    return json.loads((run / "result.json").read_text())
+
+
 def flags(**settings):
     return [
         f"--{name}={value if isinstance(value, str | Path) else json.dumps(value)}" for name, value in settings.items()

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 import torch
 from pytest import approx
-from roles import EVOLVES, meaningful_replies, result
+from roles import EVOLVES, meaningful_replies
 from support import (
     PARITY,
     RESCUES,
@@ -18,6 +18,7 @@ from support import (
     plain_model,
     recorded_gradients,
     relative_error,
+    result,
 )
 
 import opd_evolver as evolver

@@ -22,6 +22,7 @@ from support import (
     plain_model,
     recorded_gradients,
     relative_error,
+    result,
 )
 
 import pi_selection as pi
@@ -55,10 +56,6 @@ def train(settings, **changes):
 def write(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
-
-
-def result(run):
-    return json.loads((run / "result.json").read_text())
 
 
 @pytest.fixture
