@@ -26,6 +26,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     success: bool = False
     ending: Literal["done", "turn_limit", "context_limit", "gave_up", "replay_failed"] = "turn_limit"
+    score: float | None = None  # the benchmark's partial credit, if it gives any
 
     @property
     def is_open(self) -> bool:
@@ -57,8 +58,10 @@ def success_rate(episodes: list[Episode]) -> float:
 def summarize(episodes: list[Episode]) -> dict[str, Any]:
     turns = turns_of(episodes)
     count = max(len(turns), 1)
+    scored = any(episode.score is not None for episode in episodes)
     return {
         "success": success_rate(episodes) if episodes else None,
+        **({"score": fmean(episode.score or 0 for episode in episodes)} if scored else {}),
         "env_steps": len(turns),
         "valid_actions": sum(turn.valid for turn in turns) / count,
         "reply_length": sum(len(turn.reply) for turn in turns) / count,

@@ -216,6 +216,7 @@ class Player:
             episode.turns.append(
                 Turn(prompt, reply, logprobs, text, step.observation, bool(step.valid), cut_off, step.mistake)
             )
+            episode.score = episode.score if step.score is None else float(step.score)
             if step.done or step.success:
                 return replace(episode, success=bool(step.success), ending="done")
         return episode

@@ -7,11 +7,16 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-_BUILT_IN = ("alfworld", "chores", "mix", "passcode")
+_FOLDERS = {
+    "envs": "alfworld ama_bench chores memoryarena minihack mix passcode scienceworld tau2_retail webshop",
+    "envs.sql": "intercode_sql lifelong_db",
+    "envs.shell": "appworld intercode_bash intercode_ctf lifelong_os",
+}
+_BUILT_IN = dict(sorted((name, f"{folder}.{name}") for folder, names in _FOLDERS.items() for name in names.split()))
 
 
 class UsageError(Exception):
@@ -27,6 +32,7 @@ class Step:
     success: bool = False  # the task is complete; an episode can be done without it
     valid: bool = True  # the action was one that could be carried out here
     mistake: bool | None = None  # optional: by a rule of this world, the action was the wrong one. Never shown
+    score: float | None = None  # optional: the benchmark's partial credit so far, at most 1. Reported, not trained on
 
 
 class Env(ABC):
@@ -87,9 +93,18 @@ def provides(env: Env, method: str) -> bool:
     return provides(inner, method) if isinstance(inner, Env) else getattr(type(env), method) is not getattr(Env, method)
 
 
+def require_packages(extra: str, *packages: str) -> None:
+    """Refuse to go on without the packages of one of the project's extras."""
+    if missing := [package for package in packages if not importlib.util.find_spec(package)]:
+        raise UsageError(f'{missing[0]} is not installed. In the checkout: pip install ".[{extra}]"')
+
+
 def make(name: str, env_args: dict[str, Any] | None = None) -> Env:
-    """Build a shipped environment by name, or the one that a Python file defines."""
-    kind = _find(name)
+    """Build a shipped environment by name, the one that a Python file defines, or one from a file of questions."""
+    if name.lower().endswith(".jsonl"):
+        kind = partial(importlib.import_module("envs.questions").Questions, name)
+    else:
+        kind = partial(_find(name))
     try:
         inspect.signature(kind).bind(**(env_args or {}))
     except TypeError as error:
@@ -101,13 +116,14 @@ def make(name: str, env_args: dict[str, Any] | None = None) -> Env:
 @cache
 def _find(name: str) -> type[Env]:
     if name.lower() in _BUILT_IN:
-        module = importlib.import_module(f"envs.{name.lower()}")
+        module = importlib.import_module(_BUILT_IN[name.lower()])
     elif Path(name).is_file() and (spec := importlib.util.spec_from_file_location(f"_env_{Path(name).stem}", name)):
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         assert spec.loader is not None
         spec.loader.exec_module(module)
     else:
-        raise UsageError(f"No environment '{name}'. Give one of {', '.join(_BUILT_IN)}, or the path of a Python file.")
+        names = ", ".join(_BUILT_IN)
+        raise UsageError(f"No environment '{name}'. Give one of {names}, or the path of a .py or .jsonl file.")
     classes = {value for value in vars(module).values() if inspect.isclass(value) and issubclass(value, Env)}
     own = [kind for kind in classes if kind.__module__ == module.__name__]
     if len(own) != 1:

@@ -1,0 +1,1 @@
+"""What a person looks at: the report of a run, a comparison of runs, and playing an environment."""
