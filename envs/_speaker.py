@@ -93,25 +93,25 @@ def _ask_endpoint(model: str, url: str, messages: Messages) -> str:
     import openai
 
     key = os.environ.get("OPENAI_API_KEY") or "none"
-    options, problem = {"temperature": 0}, ""
+    options, mend = {"temperature": 0}, "Check the URL, the model's name and OPENAI_API_KEY."
+    fault: Exception
     with openai.OpenAI(base_url=url, api_key=key, timeout=_TIMEOUT, max_retries=_RETRIES) as client:
         for _ in range(_TRIES):
             try:
                 answer = client.chat.completions.create(model=model, messages=messages, **options)
                 if reply := _without_reasoning(answer.choices[0].message.content or ""):
                     return reply
-                problem = "Its replies are empty."
+                fault = RuntimeError(f"The replies of {model} at {url} are empty.")
             except openai.BadRequestError as error:
-                problem = str(error)[:300]
-                if not (options and "temperature" in problem):
+                fault = RuntimeError(f"{url} refused a conversation: {str(error)[:300]}")
+                if not (options and "temperature" in str(error)):
                     break
                 options = {}  # some reasoning models accept only their default
             except openai.OpenAIError as error:
-                mend = "Check the URL, the model's name and OPENAI_API_KEY."
                 raise UsageError(f"{url} failed: {str(error)[:300]}\n{mend}") from None
             except (ValueError, AttributeError, LookupError, TypeError):  # the client does not check what it is sent
-                problem = "Its replies are not chat completions."
-    raise RuntimeError(f"{model} at {url} gave no usable reply. {problem}")
+                fault = UsageError(f"The replies of {url} are not chat completions.\n{mend}")
+    raise fault
 
 
 def _ask_local(name: str, messages: Messages) -> str:
