@@ -10,7 +10,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import accumulate, product
+from itertools import product
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -20,6 +20,7 @@ import yaml
 from common import folder, models
 from common.settings import require
 from envs import UsageError
+from tools.summary import spent
 
 Record = dict[str, Any]  # what is kept of one run
 
@@ -191,7 +192,7 @@ def _outcome(run: Path) -> Record:
     config, result = folder.read_config(run), folder.read_result(run)
     metrics = folder.read_lines(run / "metrics.jsonl")
     require("test" in result["final"], f"{run} was not evaluated on a split named test, which every arm must be.")
-    steps = [0, *accumulate(line["env_steps"] for line in metrics)]
+    steps = spent(metrics, "env_steps")
     evaluations = folder.read_lines(run / "evaluations.jsonl")
     figures = result | {f"{k}/{s}": v for k in result if isinstance(result[k], dict) for s, v in result[k].items()}
     stream = result.get("details", {}).get("final", {}).get("test", {}).get("along_stream")

@@ -1,8 +1,7 @@
 """From an experiment's records to its table and figure. All success is in points, on the test split."""
 
-import math
 from pathlib import Path
-from statistics import correlation, fmean, median, stdev
+from statistics import correlation, fmean, median
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from common import models
 from common.settings import require
 from lab.experiment import Claim, Experiment, GapTest, Record
+from tools.summary import draw_mean, interval, markdown, radius, read_at, shown
 
 _NOTES = """
 Differences are in points, paired by repeat. Seconds are of training on one core, without start-up and evaluation.
@@ -22,13 +22,6 @@ Success is read at {budget:,} environment steps, a teacher's and replayed ones i
 nearest evaluations. The *average* is over that line from step 0. Rollouts and seconds are of the whole run, and
 rollouts are the student's. *Steps saved* is the % of the budget that is left when an arm reaches the other's success
 at the budget and stays there; it is 0 if it never does, and 100 if the other arm learned nothing."""
-
-
-def interval(values: list[float]) -> tuple[float, float, float]:
-    """The mean, and the ends of its 95% interval by Student's t. One value bounds nothing."""
-    count, centre = len(values), fmean(values)
-    radius = _t_quantile(count - 1) * stdev(values) / math.sqrt(count) if count > 1 else math.inf
-    return centre, centre - radius, centre + radius
 
 
 def verdict(differences: list[float], target: float) -> str:
@@ -45,63 +38,48 @@ def rank_correlation(first: list[float], second: list[float]) -> float:
 
 
 def table(experiment: Experiment, records: list[Record]) -> str:
-    lines = [f"# {experiment.title}", "", *_provenance(records), ""]
+    lines = [f"# {experiment.title}", "", *_provenance(records)]
     records, budget = _at_budget(experiment, records), experiment.budget
-    columns = [
-        "arm",
-        "runs",
-        "test success, % (95% interval)",
-        *["average"] * bool(budget),
-        *experiment.columns.values(),
-        "rollouts",
-        "seconds",
-        "events",
-    ]
-    lines += [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+    measures = {"final": "test success, % (95% interval)"} | ({"average": "average"} if budget else {})
+    header = ["arm", "runs", *measures.values(), *experiment.columns.values(), "rollouts", "seconds", "events"]
+    rows: list[list[object]] = []
     for name, arm in experiment.arms.items():
         if arm.label:
             runs = _runs(records, name)
             rollouts, seconds = (fmean(run[cost] for run in runs) for cost in ("rollouts", "seconds"))
-            measures = ["final", *["average"] * bool(budget)]
-            success = " | ".join(_shown([100 * run[measure] for run in runs], ".1f") for measure in measures)
+            cells: list[str | None] = [shown([100 * run[measure] for run in runs], ".1f") for measure in measures]
             for key in experiment.columns:
                 known = [100 * run["figures"][key] for run in runs if key in run["figures"]]
-                success += f" | {fmean(known):.1f}" if known else " |"
-            lines.append(
-                f"| {arm.label} | {len(runs)} | {success} | {rollouts:,.0f} | {seconds:.0f} | {_events(runs)} |"
-            )
+                cells.append(f"{fmean(known):.1f}" if known else None)
+            rows.append([arm.label, len(runs), *cells, f"{rollouts:,.0f}", f"{seconds:.0f}", _events(runs)])
+    lines += ["", markdown(header, rows)]
 
-    claims = [(claim, _differences(records, claim), ".1f") for claim in experiment.claims]
+    claims = [(claim, _differences(records, claim), "+.1f") for claim in experiment.claims]
     if gap_test := experiment.gap_test:
         leads, gains = _gap_points(gap_test, records)
         slopes = [_slope(lead, gain) for lead, gain in zip(leads.T, gains.T, strict=True)]
-        claims.append((Claim(f"{gap_test.text} (the slope of gain against lead)", "", "", by=0), slopes, ".2f"))
+        claims.append((Claim(f"{gap_test.text} (the slope of gain against lead)", "", "", by=0), slopes, "+.2f"))
     if claims:
-        lines += ["", "| claim | pairs | difference (95% interval) | target | verdict |", "|---" * 5 + "|"]
-    for claim, differences, digits in claims:
-        lines.append(
-            f"| {claim.text} | {len(differences)} | {_shown(differences, '+' + digits)} {_judged(claim, differences)}"
-        )
+        rows = [[claim.text, len(found), shown(found, form), *_judged(claim, found)] for claim, found, form in claims]
+        lines += ["", markdown(["claim", "pairs", "difference (95% interval)", "target", "verdict"], rows)]
     if ranked := experiment.correlation:
-        headings = " | ".join(experiment.columns[score] for score in ranked.scores)
-        lines += [
-            "",
-            f"| rank correlation with test success | runs | {headings} |",
-            "|---" * (2 + len(ranked.scores)) + "|",
-        ]
+        rows = []
         for name, arms in ranked.over.items():
             by_score = [_correlations(records, arms, score) for score in ranked.scores]
-            lines.append(f"| {name} | {len(by_score[0])} | {' | '.join(_shown(found, '+.2f') for found in by_score)} |")
+            rows.append([name, len(by_score[0]), *(shown(found, "+.2f") for found in by_score)])
+        header = ["rank correlation with test success", "runs", *(experiment.columns[score] for score in ranked.scores)]
+        lines += ["", markdown(header, rows)]
     if gap_test:
-        lines += ["", "| checkpoint | the teacher's lead | gain from the teacher |", "|---" * 3 + "|"]
-        for number, points in enumerate(zip(leads.tolist(), gains.tolist(), strict=True), 1):
-            lines.append(f"| {number} | {_shown(points[0], '+.1f')} | {_shown(points[1], '+.1f')} |")
+        points = enumerate(zip(leads.tolist(), gains.tolist(), strict=True), 1)
+        rows = [[number, shown(lead, "+.1f"), shown(gain, "+.1f")] for number, (lead, gain) in points]
+        lines += ["", markdown(["checkpoint", "the teacher's lead", "gain from the teacher"], rows)]
     if experiment.figures:
-        lines += ["", "| figure | runs | % or points (95% interval) |", "|---" * 3 + "|"]
-    for figure, text in experiment.figures.items():
-        name, _, key = figure.rpartition(".")
-        shares = [_measure(run, key) for run in _runs(records, name)]
-        lines.append(f"| {text} | {len(shares)} | {_shown([100 * share for share in shares], '.1f')} |")
+        rows = []
+        for figure, text in experiment.figures.items():
+            name, _, key = figure.rpartition(".")
+            shares = [100 * _measure(run, key) for run in _runs(records, name)]
+            rows.append([text, len(shares), shown(shares, ".1f")])
+        lines += ["", markdown(["figure", "runs", "% or points (95% interval)"], rows)]
     notes = [_NOTES] * bool(claims) + ([_BUDGET_NOTE.format(budget=budget)] if budget else [])
     notes += [_AT_MOST_NOTE] * any(claim.at_most is not None for claim in experiment.claims)
     return "\n".join(lines + notes) + "\n"
@@ -112,9 +90,9 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     from matplotlib.figure import Figure
 
     records = _at_budget(experiment, records)
-    shown = {name: arm for name, arm in experiment.arms.items() if arm.label}
-    names = ["curves"] * any(arm.plot for arm in shown.values()) + ["finals"] + ["gap"] * bool(experiment.gap_test)
-    ranked, heights = experiment.correlation, [max(4, 0.22 * len(shown)), *[4] * bool(experiment.correlation)]
+    labelled = {name: arm for name, arm in experiment.arms.items() if arm.label}
+    names = ["curves"] * any(arm.plot for arm in labelled.values()) + ["finals"] + ["gap"] * bool(experiment.gap_test)
+    ranked, heights = experiment.correlation, [max(4, 0.22 * len(labelled)), *[4] * bool(experiment.correlation)]
     figure = Figure(
         figsize=(1 + 4.3 * max(len(names), len(ranked.scores) if ranked else 0), sum(heights)), layout="constrained"
     )
@@ -125,22 +103,22 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
         for i, score in enumerate(ranked.scores, 1):
             _draw_score(rows[1].add_subplot(1, len(ranked.scores), i), experiment, records, score)
     finals = panels["finals"]
-    for row, (name, arm) in enumerate(shown.items()):
+    for row, (name, arm) in enumerate(labelled.items()):
         runs, colour = _runs(records, name), f"C{row}"
         values = [100 * run["final"] for run in runs]
         finals.plot(values, [row] * len(values), ".", color=colour, alpha=0.4)
-        finals.errorbar(fmean(values), row, xerr=_radius(values), fmt="o", color=colour, capsize=3)
+        finals.errorbar(fmean(values), row, xerr=radius(values), fmt="o", color=colour, capsize=3)
         if arm.plot and experiment.along_stream:
             _draw_stream(panels["curves"], runs, colour, str(arm.label))
         elif arm.plot:
-            curve = np.mean([run["curve"] for run in runs], 0)
-            times = np.linspace(0, experiment.budget, len(curve)) if experiment.budget else range(1, len(curve) + 1)
+            count = len(runs[0]["curve"])
+            times = np.linspace(0, experiment.budget, count) if experiment.budget else range(1, count + 1)
             x, split = ("environment steps", "test") if experiment.budget else ("update", "training")
-            panels["curves"].plot(times, curve, color=colour, label=arm.label, linewidth=1.2)
+            draw_mean(panels["curves"], times, [run["curve"] for run in runs], color=colour, label=arm.label)
             panels["curves"].set(xlabel=x, ylabel=f"{split} success, %", ylim=(0, 100), title="Mean over runs")
             panels["curves"].legend(loc="best" if experiment.budget else "upper left", fontsize="small")
     finals.set(xlabel="final test success, %", xlim=(0, 100), title="Each run, and the 95% interval")
-    finals.set_yticks(range(len(shown)), [str(arm.label) for arm in shown.values()], fontsize="small")
+    finals.set_yticks(range(len(labelled)), [str(arm.label) for arm in labelled.values()], fontsize="small")
     finals.invert_yaxis()
     if experiment.gap_test:
         _draw_gap_test(panels["gap"], *_gap_points(experiment.gap_test, records))
@@ -192,18 +170,19 @@ def _measure(run: Record, key: str) -> float:
     return value
 
 
-def _judged(claim: Claim, differences: list[float]) -> str:
+def _judged(claim: Claim, differences: list[float]) -> tuple[str | None, str]:
+    """The target and the verdict."""
     if claim.at_most is not None:
         _, low, high = interval(differences)
         word = "holds" if high <= claim.at_most else "does not hold" if low > claim.at_most else "unclear"
-        return f"| at most {claim.at_most:g} | **{word}** |"
-    return "| | as measured |" if claim.by is None else f"| {claim.by:g} | **{verdict(differences, claim.by)}** |"
+        return f"at most {claim.at_most:g}", f"**{word}**"
+    return (None, "as measured") if claim.by is None else (f"{claim.by:g}", f"**{verdict(differences, claim.by)}**")
 
 
 def _draw_gap_test(axes: Any, leads: np.ndarray, gains: np.ndarray) -> None:
     axes.axhline(0, color="black", linewidth=0.8)
     axes.plot(leads.ravel(), gains.ravel(), ".", color="C0", alpha=0.4)
-    axes.errorbar(leads.mean(1), gains.mean(1), [_radius(row) for row in gains.tolist()], fmt="o-", capsize=3)
+    axes.errorbar(leads.mean(1), gains.mean(1), [radius(row) for row in gains.tolist()], fmt="o-", capsize=3)
     axes.set(xlabel="the teacher's lead, points", ylabel="gain from the teacher, points", title="The gap test")
     axes.invert_xaxis()  # training goes from left to right
 
@@ -236,11 +215,9 @@ def _at_budget(experiment: Experiment, records: list[Record]) -> list[Record]:
     compared |= {name for claim in experiment.claims for name in (claim.arm, claim.above)}
 
     def cut(run: Record) -> Record:
-        steps, success = zip(*run["evaluations"], strict=True)
-        require(
-            steps[-1] >= budget, f"{run['arm']}-{run['n']} took {steps[-1]} steps of {budget}. Raise its --updates."
-        )
-        curve = np.interp(np.linspace(0, budget, 1001), steps, success)
+        steps = run["evaluations"][-1][0]
+        require(steps >= budget, f"{run['arm']}-{run['n']} took {steps} steps of {budget}. Raise its --updates.")
+        curve = read_at(run["evaluations"], np.linspace(0, budget, 1001))
         return run | {"curve": 100 * curve, "final": float(curve[-1]), "average": float(curve.mean())}
 
     return [cut(run) if run["arm"] in compared else run for run in records]
@@ -272,19 +249,3 @@ def _events(runs: list[Record]) -> str:
         updates = [run["events"][event] for run in runs if event in run["events"]]
         texts.append(f"{event} in {len(updates)}, at update {median(updates):g} (median)")
     return "; ".join(texts)
-
-
-def _shown(values: list[float], form: str) -> str:
-    centre, low, high = interval(values)
-    return f"{centre:{form}} ({low:{form}} to {high:{form}})" if len(values) > 1 else f"{centre:{form}}"
-
-
-def _radius(values: list[float]) -> float:
-    return interval(values)[2] - fmean(values) if len(values) > 1 else 0.0
-
-
-def _t_quantile(freedom: int) -> float:
-    """The 97.5% point. With t = sqrt(freedom) tan(angle), the angle's density goes as cos(angle)^(freedom - 1)."""
-    angles = np.linspace(0, math.pi / 2, 200_001)
-    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles[1:]))

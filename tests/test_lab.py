@@ -24,6 +24,7 @@ from common.settings import parse
 from envs import UsageError
 from lab import experiment, pretrain, report
 from lab.reproduce import reproduce
+from tools.summary import interval
 
 PAIR = ("tiny", "tiny-teacher")
 PLAN = """\
@@ -126,7 +127,7 @@ def test_gats_learns_lets_go_and_passes_its_teacher(tmp_path):
 @pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (3, 4.303), (5, 2.776), (10, 2.262), (31, 2.042)])
 def test_intervals_match_the_published_table_of_students_t(count, quantile):
     values = [3.0] * (count - 1) + [3.0 + count]  # mean 4, standard error 1
-    assert report.interval(values) == approx((4, 4 - quantile, 4 + quantile), abs=1e-3)
+    assert interval(values) == approx((4, 4 - quantile, 4 + quantile), abs=1e-3)
 
 
 @pytest.mark.parametrize(

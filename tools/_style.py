@@ -41,6 +41,7 @@ circle { fill: currentColor }
 .c3 { color: #cc79a7 } .c4 { color: #e69f00 } .c5 { color: var(--ink) }
 
 .episode { margin: 10px 0; border: 1px solid var(--line); border-radius: 6px }
+details { margin: 6px 0 }
 summary { padding: 6px 10px; background: var(--panel); border-radius: 6px; cursor: pointer; font-size: 14px }
 .sides { display: grid; grid-template-columns: minmax(0, 1fr) minmax(0, 2fr) }
 .sides > * { padding: 10px; max-height: 520px; overflow: auto }

@@ -35,7 +35,8 @@ def chart(title: str, curves: dict[str, Points], events: list[tuple[float, str]]
         parts.append(f'<text x="{_LEFT - 6}" y="{y(level) + 4}" text-anchor="end">{number(level)}</text>')
     for update in _ticks(0, last, 10 if large else 4):
         if update <= last and update == int(update):
-            parts.append(f'<text x="{x(update)}" y="{height - 6}" text-anchor="middle">{number(update)}</text>')
+            place = 'x="0"' if update == 0 else f'x="{x(update)}" text-anchor="middle"'
+            parts.append(f'<text {place} y="{height - 6}">{number(update) if update else "update 0"}</text>')
     for i, (update, event) in enumerate(events[:_MOST_EVENTS]):
         name = f"{escape(event, 80)}, at update {number(update)}"
         parts.append(f'<path class="event" d="M{x(update)} {_TOP}V{height - _BOTTOM}"><title>{name}</title></path>')
@@ -82,8 +83,8 @@ def _thin(points: Points) -> tuple[Points, Points]:
 
 def _ticks(low: float, high: float, count: int) -> list[float]:
     """About `count` round steps that cover a range."""
-    if (least := max(abs(low) / 200, 1e-12)) > high - low:  # level, as far as four digits can show
-        low, high = (0, 1) if low == high == 0 else (low - least, high + least)
+    if high - low < max(abs(low) / 100, 1e-12):  # level, as far as the labels' digits can show
+        low, high = (0, 1) if abs(low) < 1e-12 else (min(low, 0), max(high, 0))
     rough = (high - low) / count
     unit = 10.0 ** math.floor(math.log10(rough))
     step = unit * next(factor for factor in (1, 2, 2.5, 5, 10, 20) if unit * factor >= rough)

@@ -34,11 +34,13 @@ def _page(folder: Path) -> str:
     config, result = read_config(folder), read_json(folder / "result.json")
     metrics, evaluations = (read_lines(folder / name) for name in ("metrics.jsonl", "evaluations.jsonl"))
     settings = [[name, _as_text(value)] for name, value in config.items()]
+    curves, diagnostics = _curves(metrics, evaluations)
     sections = {
         "Result": _result(evaluations, result),
-        "Curves": _curves(metrics, evaluations),
+        "Curves": curves,
         "Method": _picture(read_json(folder / "picture.json"), metrics),
         "Episodes": _episodes.section(folder / "episodes.jsonl", _EPISODES),
+        "Diagnostics": diagnostics,
         "Settings": table([["setting", "value"], *settings]) if settings else "",
     }
     sections = {title: body for title, body in sections.items() if body}
@@ -59,7 +61,7 @@ def _page(folder: Path) -> str:
 def _status(config: Record, metrics: list[Record], finished: bool) -> str:
     done = number(metrics[-1]["update"] if metrics else 0)
     steps, seconds = (sum(value for _, value in _points(metrics, name)) for name in ("env_steps", "seconds"))
-    duration = f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds:,.0f} seconds"
+    duration = f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds:,.1f} seconds"
     state = "Finished after" if finished else "Unfinished, at"
     planned = f" of {escape(config['updates'])}" if "updates" in config else ""
     names = [f"<code>{escape(config[key])}</code>" for key in ("student", "env") if key in config]
@@ -102,11 +104,10 @@ def _result(evaluations: list[Record], result: Record) -> str:
     return "".join(parts)
 
 
-def _curves(metrics: list[Record], evaluations: list[Record]) -> str:
-    """Success first. Then a small chart for each other metric, the method's own ahead, as they are logged last."""
+def _curves(metrics: list[Record], evaluations: list[Record]) -> tuple[str, str]:
+    """Success with the method's own metrics, which a run logs after `seconds`; and then all other metrics."""
     names = list(dict.fromkeys(name for line in metrics for name in line if name not in ("update", "event")))
-    own = names.index("seconds") + 1 if "seconds" in names else 0
-    others = [name for name in names[own:] + names[:own] if name != "success" and not name.endswith("_success")]
+    own = names.index("seconds") + 1 if "seconds" in names else len(names)
     by_split: dict[str, list[Record]] = {}
     for evaluation in evaluations:
         for split, figures in _splits(evaluation):
@@ -115,15 +116,17 @@ def _curves(metrics: list[Record], evaluations: list[Record]) -> str:
 
     def curves(name: str) -> dict[str, Points]:
         # An evaluation's counts are over another number of episodes, so they do not share a chart with training's.
-        evaluated = {} if name in ("env_steps", "context_overflows") else by_split
+        evaluated = {} if name in ("env_steps", "context_overflows", "env_faults") else by_split
         return {"training": _points(metrics, name)} | {split: _points(rows, name) for split, rows in evaluated.items()}
 
+    def small_charts(names: list[str]) -> str:
+        names = [name for name in names if name != "success" and not name.endswith("_success")]
+        charts = (chart(name, curves(name), events, last, large=False) for name in names)
+        body, rest = fit(charts, len(names), _CURVES // 2, "charts")
+        return f'<div class="charts">{body}</div>{rest}' if body else ""
+
     success = curves("success") | {name: _points(metrics, name) for name in names if name.endswith("_success")}
-    small, rest = fit(
-        (chart(name, curves(name), events, last, False) for name in others), len(others), _CURVES, "charts"
-    )
-    large = chart("success", success, events, last, True)
-    return f'{note("By update.")}{large}<div class="charts">{small}</div>{rest}' if large or small else ""
+    return chart("success", success, events, last, large=True) + small_charts(names[own:]), small_charts(names[:own])
 
 
 def _picture(picture: Record, metrics: list[Record]) -> str:

@@ -1,0 +1,171 @@
+"""`python -m tools.play ENV`: play an environment in the terminal, or with --student watch a saved model play it."""
+
+import argparse
+import json
+import os
+import random
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import count, cycle, islice
+from pathlib import Path
+
+from envs import Env, Step, UsageError, make
+from tools._logs import Record, read_config
+from tools._text import visible
+
+_Play = Callable[[str], str]  # plays a task, and returns how it ended
+
+
+def _say(text: str) -> None:
+    try:
+        print(visible(text), flush=True)
+    except BrokenPipeError:  # such as under `| head`; Python would flush, and complain, once more at its exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit()
+
+
+def _show(step: Step) -> None:
+    marks = ["invalid"] * (not step.valid) + ([] if step.score is None else [f"score {step.score:g}"])
+    _say(step.observation + "".join(f" [{mark}]" for mark in marks))
+
+
+def _read_reply() -> str:
+    """A line that is not blank. One that ends in a backslash goes on in the next."""
+    lines: list[str] = []
+    while True:
+        line = input("| " if lines else "> ")
+        if not sys.stdin.isatty():
+            _say(line)  # a terminal has shown it already
+        if line.endswith("\\"):
+            lines.append(line[:-1])
+        elif lines or line.strip():
+            return "\n".join([*lines, line])
+
+
+def _by_hand(env: Env, max_turns: int, task: str) -> str:
+    _say(env.reset(task))
+    for _ in range(max_turns):
+        _show(step := env.step(env.parse(_read_reply())))
+        if step.done or step.success:
+            return "won" if step.success else "lost"
+    return "out of turns"
+
+
+def _play_tasks(env: Env, play: _Play, given: argparse.Namespace, episodes: int | None) -> None:
+    """Without a number of episodes, until the input ends."""
+    tasks, endings = _tasks(env, given), []
+    if env.instructions:
+        _say(env.instructions)
+    try:
+        for task in islice(cycle(tasks), episodes):
+            _say(f"\n=== {task} ===")
+            endings.append(play(task))
+            _say(f"=== {endings[-1]} ===")
+    except EOFError:
+        print()
+    _say(f"\nWon {endings.count('won')} of {len(endings)}.")
+
+
+def _tasks(env: Env, given: argparse.Namespace) -> list[str]:
+    splits = {name: tasks for name, tasks in env.splits().items() if tasks}
+    if not splits:
+        raise UsageError("The environment has no task. Check --env_args.")
+    if given.split not in (None, *splits):
+        raise UsageError(f"There is no split '{given.split}'. Give --split one of {', '.join(splits)}.")
+    tasks = splits[given.split or min(splits, key=lambda name: name == "train")]  # the first held-out one
+    if given.task is None:
+        return random.Random(given.seed).sample(sorted(tasks), len(tasks))
+    if not any(given.task in tasks for tasks in splits.values()):
+        raise UsageError(f"There is no task '{given.task}'. Give --task an id such as '{tasks[0]}', or leave it out.")
+    return [given.task]
+
+
+def _settings(given: argparse.Namespace) -> Record:
+    """The flags, over the settings of the student's run if it has one."""
+    folder = Path(given.student or "").expanduser()
+    if folder.name == "model" and not (folder / "config.yaml").is_file():
+        folder = folder.parent
+    stored = read_config(folder) if given.student and folder.is_dir() else {}
+    if not (env := given.env or stored.get("env")):
+        raise UsageError("Name an environment, such as chores, or give --student a run folder.")
+    if stored.get("env") not in (env, env.lower(), str(Path(env).resolve())):
+        stored |= {"env_args": {}, "max_turns": None}  # these two were meant for the run's environment
+    flags = {
+        "eval_temperature": given.temperature,
+        "max_turns": given.max_turns,
+        "max_new_tokens": given.max_new_tokens,
+    }
+    settings = stored | {name: value for name, value in flags.items() if value is not None}
+    return settings | {"env": env, "env_args": stored.get("env_args", {}) | given.env_args, "seed": given.seed}
+
+
+def _watch(given: argparse.Namespace, settings: Record) -> None:
+    from tools._watch import watched  # it imports torch, which a person who plays need not wait for
+
+    numbers = count()
+    with watched(given.student, settings, _say, _show) as player:
+
+        def play(task: str) -> str:
+            ((episode,),) = player.play([task], 1, next(numbers), player.cfg.eval_temperature)
+            limits = {"turn_limit": "out of turns", "context_limit": "out of context"}
+            return "won" if episode.success else limits.get(episode.ending, "lost")
+
+        _play_tasks(player.pool.env, play, given, given.episodes or 1)
+
+
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tools.play", description=__doc__, allow_abbrev=False)
+    parser.add_argument("env", nargs="?", metavar="ENV", help="a name or a file (default: that of the student's run)")
+    parser.add_argument("--env_args", type=json.loads, default={}, help="JSON for the environment's constructor")
+    parser.add_argument("--student", help="a run folder, or any model that a training takes (default: you play)")
+    parser.add_argument("--split", help="where tasks come from (default: the first held-out split)")
+    parser.add_argument("--task", help="play only this one")
+    parser.add_argument("--episodes", type=int, help="default: 1 for a model; you play until Ctrl-D")
+    parser.add_argument("--seed", type=int, default=0, help="decides the order of tasks and every sample")
+    parser.add_argument("--max_turns", type=int, help="default: the run's, or the environment's")
+    parser.add_argument("--max_new_tokens", type=int, help="in one reply of a model (default: the run's, or 512)")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the run's for evaluation, or 0.4)")
+    given = parser.parse_args(arguments)
+    if not isinstance(given.env_args, dict):
+        parser.error("--env_args must be a JSON object")
+    if any(value is not None and value < 1 for value in (given.episodes, given.max_turns, given.max_new_tokens)):
+        parser.error("--episodes, --max_turns and --max_new_tokens must be at least 1")
+    if not (given.temperature in (None, 0) or 0.01 <= given.temperature < float("inf")):
+        parser.error("--temperature must be 0, or at least 0.01")
+    if not given.student and (given.temperature is not None or given.max_new_tokens):
+        parser.error("--temperature and --max_new_tokens are for a model, so give --student too")
+    return given
+
+
+def _main(arguments: list[str] | None = None) -> int:
+    given = _parse(arguments)
+    try:
+        settings = _settings(given)
+        if given.student:
+            _watch(given, settings)
+        else:
+            with closing(make(settings["env"], settings["env_args"])) as env:
+                if sys.stdin.isatty():
+                    with suppress(ImportError):
+                        import readline  # noqa: F401  it gives `input` a history and arrow keys
+                    _say("Type one action a line. Ctrl-D ends.\n")
+                _play_tasks(env, partial(_by_hand, env, given.max_turns or env.max_turns), given, given.episodes)
+    except UsageError as error:
+        print(visible(f"error: {error}"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nStopped.", file=sys.stderr)
+        return 130
+    except Exception:  # an environment's error may quote a model
+        print(visible(traceback.format_exc()), file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)  # type: ignore[union-attr]
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(_main())
