@@ -84,6 +84,7 @@ class Catalog:
         self._asins = np.load(folder / "asins.npy", mmap_mode="r")
         # By whether they are human: for each goal in the makers' order, its product and its place among that one's.
         self.goals = {human: np.load(folder / f"goals_{human:d}.npy", mmap_mode="r") for human in (False, True)}
+        self.search(self.product(0).title)  # SQLite notices damage only when it reads
 
     def product(self, row: int) -> Product:
         (record,) = self._products.execute("SELECT record FROM products WHERE row = ?", [row]).fetchone()
@@ -167,13 +168,12 @@ def _build(files: Files, folder: Path) -> None:
     goal_counts: dict[bool, list[int]] = {False: [], True: []}
 
     def texts() -> Iterator[str]:
-        for row, product in enumerate(_products(files)):
+        for row, (product, text) in enumerate(_products(files)):
             database.execute("INSERT INTO products VALUES (?, ?)", [row, json.dumps(vars(product))])
             asins.append(product.asin.encode())
             goal_counts[False].append(math.prod(map(len, product.options.values())) if product.synthetic else 0)
             goal_counts[True].append(len(product.human))
-            options = ", and ".join(f"{name}: {', '.join(values)}" for name, values in product.options.items())
-            yield " ".join([product.title, product.description, *product.bullets[:1], options])
+            yield text
 
     with closing(sqlite3.connect(folder / "products.sqlite")) as database, database:
         database.execute("PRAGMA page_size = 65536")  # a product is half of the usual page, and the rest would be lost
@@ -188,14 +188,16 @@ def _build(files: Files, folder: Path) -> None:
         np.save(folder / f"goals_{human:d}.npy", np.stack([rows, places], axis=1).astype(np.int32)[np.asarray(order)])
 
 
-def _products(files: Files) -> Iterator[Product]:
-    """The products that the makers' loader keeps, in its order."""
+def _products(files: Files) -> Iterator[tuple[Product, str]]:
+    """The products that the makers' loader keeps, in its order, each with the text that search reads."""
     attributes, human, seen = _by_asin(files.attributes), _by_asin(files.human), set()
     for number, raw in enumerate(_stream(files.products), 1):
         try:
             if (asin := raw["asin"]) != "nan" and len(asin) <= 10 and asin not in seen:
                 seen.add(asin)
-                yield _product(raw, attributes.get(asin, {}), human.get(asin, []))
+                product = _product(raw, attributes.get(asin, {}), human.get(asin, []))
+                options = ", and ".join(f"{name}: {', '.join(values)}" for name, values in product.options.items())
+                yield product, " ".join([product.title, product.description, *product.bullets[:1], options])
         except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
             others = f"its entry in {files.attributes.name} or {files.human.name}"
             raise _damaged(files.products, f"product {number}, or {others}, gives {error!r}") from None

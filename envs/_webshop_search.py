@@ -17,13 +17,12 @@ _K1, _B = 0.9, 0.4
 _STOP_WORDS = frozenset(STOPWORDS_EN)  # the same 33 as Lucene's
 _STEMMER = Stemmer.Stemmer("porter", 0)
 # Unicode's word boundaries: "3.5mm" and "men's" are one word each, and so is each emoji or Chinese character.
-_WORD = regex.compile(
-    r"""[\p{WB=ALetter}\p{WB=Numeric}_]+
-        (?: (?: (?<=\p{WB=ALetter}) [:.'\u2019] (?=\p{WB=ALetter}) | (?<=\d) [.,;'\u2019\uff0c] (?=\d) )
-            [\p{WB=ALetter}\p{WB=Numeric}_]+ )*
-        | \p{Extended_Pictographic} | \p{L}""",
-    regex.VERBOSE,
-)
+_RUN = r"[\p{WB=ALetter}\p{WB=Numeric}][\p{WB=ALetter}\p{WB=Numeric}_]*"
+_IN_WORD = r"(?<=\p{WB=ALetter})[\p{WB=MidLetter}\p{WB=MidNumLet}'](?=\p{WB=ALetter})"
+_IN_NUMBER = r"(?<=\d)[\p{WB=MidNum}\p{WB=MidNumLet}'](?=\d)"
+# Lucene's emoji include stars, hands and notes that Unicode has since dropped from its list.
+_SYMBOL = r"[\p{Extended_Pictographic}\u2605\u2607-\u2612\u2614-\u2685\u2765-\u2767\p{L}]\ufe0f?"
+_WORD = regex.compile(f"{_RUN}(?:(?:{_IN_WORD}|{_IN_NUMBER}){_RUN})*|{_SYMBOL}")
 
 
 def stem(word: str) -> str | None:
@@ -42,6 +41,8 @@ def stem(word: str) -> str | None:
 
 class _Document:
     """Word ids that give their length as Lucene stores it, in one byte: beyond 24, only four bits are kept."""
+
+    __slots__ = ("ids",)
 
     def __init__(self, ids: Iterable[int]) -> None:
         self.ids = array("i", ids)

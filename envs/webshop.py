@@ -39,6 +39,7 @@ _SKILLS = {
     "electronics": "Tell a device from its cases and cables. Length, capacity and style may be options.",
     "garden": "Put the material and the room in the search. Match dimensions among the options digit by digit.",
 }
+_COMMAND = re.compile(r"(search|click)\[(.+)\]")
 _PAGE_SIZE = 10
 _CLOSE = 85  # two texts match if their similarity, out of 100, is above this
 _LONGEST_ACTION, _LONGEST_TEXT = 1000, 4000  # in characters; the text is a description or all the features
@@ -105,9 +106,7 @@ class Webshop(Env):
         return f"{self._observation()}\n{_ASK_REASONING if self._reasoning else _ASK_BARE}"
 
     def step(self, action: str) -> Step:
-        command = (
-            re.match(r"(search|click)\[(.+)\]", action.strip().lower()) if len(action) <= _LONGEST_ACTION else None
-        )
+        command = _COMMAND.match(action.strip().lower()) if len(action) <= _LONGEST_ACTION else None
         if command is None or (command[1] == "click" and command[2] not in self._labels()):
             return Step(self._observation(), valid=False, score=0.0)
         if command[1] == "search":  # from any page, as in the makers' shop
@@ -262,7 +261,8 @@ def _words(title: str) -> list[str]:
     """In place of a title's nouns. A shop's titles hold little else, and a tagger is not a plain pip install."""
     from bm25s.stopwords import STOPWORDS_EN
 
-    return [word for word in re.findall(r"\b[^\W\d_]{2,}\b", title.lower()) if word not in STOPWORDS_EN]
+    words = re.findall(r"(?<![\w'\u2019])[^\W\d_]+\b", title.lower())  # of letters only, and not the s of "men's"
+    return [word for word in words if word not in STOPWORDS_EN]
 
 
 def _nouns(title: str) -> list[str]:
@@ -281,7 +281,7 @@ def _best_options(goal: _catalog.Goal) -> list[str]:
     for wanted in goal.options:
         text = wanted if isinstance(wanted, str) else wanted[1]
         free = [value for value in names if names[value] not in picks]
-        if free and not any(value == text for value in picks.values()):
+        if free and text not in picks.values():
             best = max(
                 free, key=lambda value: (value == text, _option_matches(value, wanted), _similarity(value, text))
             )
