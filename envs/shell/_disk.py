@@ -28,6 +28,7 @@ _FILES = {
     "etc/shells": "/bin/sh\n/bin/bash\n",
     "etc/hostname": "sandbox\n",
     "etc/hosts": "127.0.0.1 localhost sandbox\n",
+    "etc/networks": "loopback 127.0.0.0\nlink-local 169.254.0.0\n",
     "etc/skel/.bashrc": "",
     "etc/skel/.profile": "",
     "../loadavg": "0.00 0.00 0.00 1/1 1\n",

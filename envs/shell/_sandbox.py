@@ -92,7 +92,11 @@ class Sandbox:
             ours, theirs = _pipe(stack)
             os.fchmod(theirs.fileno(), 0o666)  # or `> /dev/stderr` would be refused
             source = stack.enter_context(_in_memory(stdin)) if stdin else subprocess.DEVNULL
-            program = self.start(["bash", "-c", "--", code], stdin=source, stdout=theirs, stderr=theirs)
+            try:
+                program = self.start(["bash", "-c", "--", code], stdin=source, stdout=theirs, stderr=theirs)
+            except RuntimeError as error:
+                cause = ours.read(1000).decode(errors="replace") if _readable(ours.fileno(), 0) else ""
+                raise RuntimeError(f"{error} {cause}".strip()) from None
             stack.callback(program.stop)
             theirs.close()
             output, deadline = bytearray(), time.monotonic() + self.limits.seconds
@@ -185,6 +189,9 @@ class Program:
                         self.exceeded = "processes"
                     elif resident > limits.memory_mb * 2**20:
                         self.exceeded = "memory"
+            except PermissionError:  # also what /proc says of a process that has just gone
+                if not _readable(handle.fileno(), 1):
+                    raise
             finally:
                 signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)  # process 1 takes all the others with it
 

@@ -20,7 +20,9 @@ _STOPPED = {
     "processes": "it started more than {0.processes} processes",
 }
 # When the command ends, its last background job gets five more seconds, and its folder is reported after a NUL.
-_ON_EXIT = 'for _ in {1..50}; do kill -0 $! && sleep 0.1 || break; done 2>&-; printf "\\0cwd:%s" "$PWD" >&9'
+_ON_EXIT = (
+    '{ set +eux; for _ in {1..50}; do kill -0 $! || break; sleep 0.1; done; printf "\\0cwd:%s" "$PWD" >&9; } 2>&-'
+)
 
 
 class Terminal(Sandbox):

@@ -29,7 +29,7 @@ _SKILLS = (
     "- Make no files that the request does not ask for."
 )
 _PACKAGES = {"cal": "ncal", "cpio": "cpio", "jq": "jq", "pstree": "psmisc", "tree": "tree", "w": "procps"}
-_NETWORK = {"curl", "dig", "ping", "wget"}
+_NETWORK = re.compile(r"\b(curl|dig|ping|wget)\b")
 # The makers' .gitignore. Git applies these names at any depth.
 _IGNORED = {"bin", "boot", "dev", "etc", "home", "lib", "media", "opt", "proc", "root", "run", "sbin", "srv", "sys"}
 _IGNORED |= {"usr", "var"}
@@ -78,7 +78,7 @@ class IntercodeBash(Shell):
                 continue
             setup = script.read_text("utf-8-sig").encode() if script else b""
             for index, row in enumerate(_intercode.read(path)):
-                if not _NETWORK & set(_programs(row["gold"])):
+                if not _NETWORK.search(row["gold"]):
                     self._tasks[f"fs{number}-{index}"] = _Task(row["query"], row["gold"].strip(), setup)
         if not self._tasks:
             raise UsageError(f"No InterCode-Bash tasks under {folder}. {_intercode.MEND}")
@@ -190,7 +190,7 @@ def _tree(terminal: Terminal) -> _Tree:
 def _programs(command: str) -> list[str]:
     """The words that stand where a program's name does, roughly."""
     unquoted = re.sub(r"'[^']*'", "''", command)
-    return re.findall(r"(?:^|[|;&`]|[$<>]\(|-exec |xargs (?:-\S+ )*)\s*([a-z][\w-]*)(?=$|[\s|;)`])", unquoted)
+    return re.findall(r"(?:^|[|;&`]|[$<>]\(|-exec |xargs (?:-\S+ )*)\s*(?=([a-z][\w-]*)(?:$|[\s|;)`]))", unquoted)
 
 
 def _words(command: str) -> list[str]:

@@ -26,6 +26,8 @@ _SKILLS = (
     "- Names, paths, modes and texts must be exactly those of the task."
 )
 _PACKAGES = {"addgroup": "adduser", "useradd": "passwd", "vi": "vim", "pgrep": "procps"}
+# Installing a package needs the network, and the system's programs are read-only.
+_IMPOSSIBLE = re.compile(r"\bapt(-get)? |(>|touch|ln -sf? \S+) (/usr)?/bin/")
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,7 @@ def _read(folder: Path) -> dict[str, _Task]:
             tasks += map(_task, pyarrow.parquet.ParquetFile(path).read(use_threads=False).to_pylist())
         except (OSError, ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
             raise UsageError(f"{path} does not hold the makers' OS tasks ({error!r}). {_MEND}") from None
-    # Installing a package needs the network.
-    return {
-        str(n): task for n, task in enumerate(tasks) if not re.search(r"\bapt(-get)? ", task.setup + task.reference)
-    }
+    return {str(n): task for n, task in enumerate(tasks) if not _IMPOSSIBLE.search(f"{task.setup}\n{task.reference}")}
 
 
 def _task(record: dict[str, Any]) -> _Task:
