@@ -9,9 +9,9 @@ from tools._logs import LONGEST_LINE, Record, is_number, sample_lines
 from tools._text import escape, note, number
 
 _LEVELS = (0.1, 0.3, 1, 3)  # of the pull's size, where its colour deepens. Fixed, so that early and late compare
-_MOST_LABELS = 5
+_MOST_LABELS = 8
 _REPLY, _OBSERVATION, _PRIVILEGED = 8000, 4000, 12_000  # characters
-_ENDINGS = {"turn_limit": "out of turns", "context_limit": "out of context"}
+_ENDINGS = {"turn_limit": "out of turns", "context_limit": "out of context", "fault": "the environment broke"}
 
 
 def section(path: Path, budget: int) -> str:
@@ -41,8 +41,15 @@ def _choose(records: list[Record]) -> list[Record]:
     chosen = list(by_label.values())[:_MOST_LABELS]
     if records and all(record["update"] != records[0]["update"] for record in chosen):
         chosen.append(records[0])  # the student as it is now, though its teacher was withdrawn long ago
-    chosen += [record for record in ranked if record not in chosen][: max(2 - len(chosen), 0)]
+    for record in ranked:
+        if len(chosen) < 2 and _identity(record) not in map(_identity, chosen):
+            chosen.append(record)
     return sorted(chosen, key=lambda record: record["update"])
+
+
+def _identity(episode: Record) -> tuple[object, ...]:
+    """An episode can be logged twice, with its pull and without."""
+    return episode["update"], episode.get("task"), [turn.get("reply") for turn in episode.get("turns", [])]
 
 
 def _legend() -> str:
@@ -56,9 +63,10 @@ def _legend() -> str:
 
 
 def _episode(episode: Record, budget: int) -> str:
-    turns, ending = episode.get("turns", []), episode.get("ending")
-    facts = ["won" if episode.get("success") else _ENDINGS.get(ending, "not won"), f"{len(turns):,} turn"]  # type: ignore[arg-type]
-    facts[-1] += "s" * (len(turns) != 1)
+    turns = episode.get("turns", [])
+    facts = [f"{len(turns):,} turn{'s' * (len(turns) != 1)}"]
+    if episode.get("task"):  # a dialogue has none, and cannot be won
+        facts.insert(0, "won" if episode.get("success") else _ENDINGS.get(episode.get("ending", ""), "lost"))
     if is_number(episode.get("score")):
         facts.append(f"score {number(episode['score'])}")
     if pulls := [pull for turn in turns for pull in turn.get("pull") or [] if is_number(pull)]:

@@ -18,7 +18,7 @@ nav a { margin-right: 16px; color: var(--first) }
 pre, code { font: 13px/1.6 ui-monospace, monospace }
 pre { margin: 0; white-space: pre-wrap }
 pre.scroll { white-space: pre; line-height: 1.3; padding: 10px; background: var(--panel) }
-.scroll { overflow: auto; max-height: 520px }
+.scroll { overflow: auto; max-height: 900px }
 table { border-collapse: collapse; margin: 6px 0; font-size: 14px; overflow-wrap: break-word }
 th, td { padding: 3px 18px 3px 0; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
 th { position: sticky; top: 0; background: var(--page) }
@@ -29,6 +29,8 @@ td { white-space: pre-wrap; max-width: 640px }
 figure { margin: 8px 0 }
 figcaption { display: flex; flex-wrap: wrap; gap: 0 14px; font-size: 13px }
 figcaption i { display: inline-block; width: 16px; margin: 0 5px 3px 0; border-top: 3px solid }
+figcaption i.event { width: 0; height: 13px; margin-bottom: -2px; border: 0; border-left: 2px dashed var(--soft) }
+figcaption b:empty { display: none }
 svg { display: block; width: 100% }
 svg text { fill: var(--soft); font-size: 12px }
 .grid { stroke: var(--line) }
@@ -44,7 +46,7 @@ circle { fill: currentColor }
 details { margin: 6px 0 }
 summary { padding: 6px 10px; background: var(--panel); border-radius: 6px; cursor: pointer; font-size: 14px }
 .sides { display: grid; grid-template-columns: minmax(0, 1fr) minmax(0, 2fr) }
-.sides > * { padding: 10px; max-height: 520px; overflow: auto }
+.sides > * { padding: 10px; max-height: 640px; overflow: auto }
 aside { border-right: 1px solid var(--line) }
 @media (max-width: 700px) { .sides { display: block } aside { border-right: 0; border-bottom: 1px solid var(--line) } }
 .seen { color: var(--soft); margin-left: 30px }

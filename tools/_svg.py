@@ -11,7 +11,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 10, 22  # margins
 
 
 def chart(title: str, curves: dict[str, Points], events: list[tuple[float, str]], last: float, large: bool) -> str:
-    """From update 0 to `last`. Events are vertical marks, with their names if the chart is large."""
+    """From update 0 to `last`. Events are vertical marks, which a large chart names in its legend."""
     curves = {name: points for name, points in curves.items() if points}
     if not curves:
         return ""
@@ -37,12 +37,11 @@ def chart(title: str, curves: dict[str, Points], events: list[tuple[float, str]]
         if update <= last and update == int(update):
             place = 'x="0"' if update == 0 else f'x="{x(update)}" text-anchor="middle"'
             parts.append(f'<text {place} y="{height - 6}">{number(update) if update else "update 0"}</text>')
-    for i, (update, event) in enumerate(events[:_MOST_EVENTS]):
+    marks = []
+    for update, event in events[:_MOST_EVENTS]:
         name = f"{escape(event, 80)}, at update {number(update)}"
         parts.append(f'<path class="event" d="M{x(update)} {_TOP}V{height - _BOTTOM}"><title>{name}</title></path>')
-        if large:
-            place = f'x="{x(update) + 5}"' if update < last / 2 else f'x="{x(update) - 5}" text-anchor="end"'
-            parts.append(f'<text {place} y="{height - _BOTTOM - 6 - 14 * i}">{name}</text>')
+        marks.append(f'<span><i class="event"></i>{name}</span>')
     legend = []
     for i, (name, points) in enumerate(shown):
         style = f"c{i % 6}{' dashed' * (i >= 6)}"
@@ -56,13 +55,14 @@ def chart(title: str, curves: dict[str, Points], events: list[tuple[float, str]]
             parts.append(f'<circle cx="{x(update)}" cy="{y(value)}" r="2.5">{tip}</circle>')
         parts.append("</g>")
         legend.append(f'<span><i class="{style}"></i>{escape(name, 80)}</span>')
+    legend = legend + marks if large else legend * (len(legend) > 1)
     notes = []
     if any(len(points) > _MOST_POINTS for _, points in shown):
         notes.append("Thinned out: means of neighbouring updates, with their range shaded.")
     for count, what in (len(curves) - _MOST_CURVES, "curves"), (len(events) - _MOST_EVENTS, "events"):
         notes += [f"{count:,} more {what} left out."] * (count > 0)
     return (
-        f"<figure><figcaption><b>{escape(title, 80)}</b>{''.join(legend) if large or len(legend) > 1 else ''}"
+        f"<figure><figcaption><b>{escape(title, 80)}</b>{''.join(legend)}"
         f'</figcaption><svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title or "curves", 80)}, by '
         f'update">{"".join(parts)}</svg>{note(" ".join(notes)) if notes else ""}</figure>'
     )

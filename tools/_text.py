@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeGuard
 
 # All control characters but tab and newline, those that reorder a line, and lone surrogates, which UTF-8 lacks.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -45,7 +46,7 @@ def table(rows: Sequence[Sequence[object]], budget: int = 100_000) -> str:
     columns = 24
 
     def cell(value: object, tag: str, right: bool) -> str:
-        text = number(value) if _is_numeric(value) else "" if value is None else escape(value, 600)  # type: ignore[arg-type]
+        text = number(value) if _is_numeric(value) else "" if value is None else escape(value, 600)
         return f'<{tag} class="n">{text}</{tag}>' if right else f"<{tag}>{text}</{tag}>"
 
     numeric = {i for row in rows[1:50] for i, value in enumerate(row[:columns]) if _is_numeric(value)}
@@ -59,5 +60,5 @@ def table(rows: Sequence[Sequence[object]], budget: int = 100_000) -> str:
     return f'<div class="scroll"><table>{body}</table></div>{rest}'
 
 
-def _is_numeric(value: object) -> bool:
+def _is_numeric(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)

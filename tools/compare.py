@@ -4,8 +4,10 @@ import argparse
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from textwrap import fill
@@ -27,6 +29,7 @@ _Points = list[tuple[float, float]]
 @dataclass
 class _Run:
     folder: Path
+    finished: bool
     settings: dict[str, str]  # as they are shown
     splits: dict[str, list[Record]]  # lines by update; those of `train` are metrics.jsonl
 
@@ -49,31 +52,40 @@ def _read(folder: Path) -> _Run:
     for line in read_lines(folder / "evaluations.jsonl"):
         for split, figures in line["splits"].items():
             splits.setdefault(split, []).append(figures | {"update": line["update"]})
-    return _Run(folder, {"script": _script(folder), **settings}, splits)
+    return _Run(folder, (folder / "result.json").is_file(), {"script": _script(folder), **settings}, splits)
 
 
 def _script(folder: Path) -> str:
-    """The name that the script's docstring begins with, and a hash: an edited script is another method."""
+    """A name and a hash, since an edited script is another method. The copy is known by its first line."""
     source = (folder / "script.py").read_text(encoding="utf-8-sig") if (folder / "script.py").is_file() else ""
-    name = re.match(r'"""([\w -]{1,40})', source)
-    return f"{name[1].strip() if name else 'script'} #{hashlib.sha256(source.encode()).hexdigest()[:6]}"
+    title = source.partition("\n")[0]
+    name = _shipped_scripts().get(title) or " ".join(re.findall(r"[\w-]+", title)[:3]) or "script"
+    return f"{name} #{hashlib.sha256(source.encode()).hexdigest()[:6]}"
+
+
+@cache
+def _shipped_scripts() -> dict[str, str]:
+    root = Path(__file__).parent.parent
+    paths = [root / f"{name}.py" for name in ("gats", "ovcsd", "pi_selection", "opd_evolver")]
+    paths = [path for path in (*paths, *root.glob("baselines/*.py")) if path.is_file()]
+    return {path.read_text(encoding="utf-8").partition("\n")[0]: path.stem for path in paths}
 
 
 def _read_all(paths: list[Path]) -> list[_Run]:
-    runs = []
-    for path in {path.expanduser().resolve(): path.expanduser() for path in paths}.values():
+    paths = list({path.expanduser().resolve(): path.expanduser() for path in paths}.values())
+    for path in paths:
         require(path.exists(), f"{path} does not exist. Give run folders.")
-        if (path / "config.yaml").is_file():
-            runs.append(_read(path))
-        else:
-            _say(f"Left out {path}: it is not a run folder.")  # `runs/*` also names logs and plots
+    runs = [_read(path) for path in paths if (path / "config.yaml").is_file()]
     require(runs, "There is no run to compare. Give folders that hold a config.yaml, such as runs/*.")
+    if others := [str(path) for path in paths if not (path / "config.yaml").is_file()]:  # `runs/*` also names logs
+        _say(f"Left out, as not a run folder: {', '.join(others[:3])}{', ...' * (len(others) > 3)}")
     for name in sorted({name for run in runs for name in run.settings if name.startswith("env_args.")}):
         for run in runs:
             run.settings.setdefault(name, "default")
-    if len(scripts := {run.settings["script"] for run in runs}) == len({s.split(" #")[0] for s in scripts}):
-        for run in runs:
-            run.settings["script"] = run.settings["script"].split(" #")[0]  # the names alone tell them apart
+    versions = Counter(script.partition(" #")[0] for script in {run.settings["script"] for run in runs})
+    for run in runs:
+        if versions[name := run.settings["script"].partition(" #")[0]] == 1:
+            run.settings["script"] = name
     return runs
 
 
@@ -115,7 +127,21 @@ def _group(runs: list[_Run], ignore: Iterable[str], keep: Iterable[str]) -> tupl
     return differing, list(groups.values())
 
 
-def _table(differing: list[str], groups: list[list[_Run]], split: str, metric: str, axis: str) -> str:
+def _naming(differing: list[str], groups: list[list[_Run]]) -> list[str]:
+    """Two methods can differ in a dozen settings. Then groups are named by those that it takes to tell them apart."""
+
+    def distinct(names: list[str]) -> int:
+        return len({tuple(map(runs[0].settings.get, names)) for runs in groups})
+
+    needed = [name for i, name in enumerate(differing) if distinct(differing[: i + 1]) > distinct(differing[:i])]
+    return needed if len(differing) > 3 else differing
+
+
+def _cells(runs: list[_Run], names: list[str]) -> list[str | None]:
+    return [runs[0].settings[name].replace("\n", " ") if name in runs[0].settings else None for name in names]
+
+
+def _table(names: list[str], groups: list[list[_Run]], split: str, metric: str, axis: str) -> str:
     curves = [[run.points(split, metric, axis) for run in runs] for runs in groups]
     # Runs that only evaluate end at 0, and would leave nothing to compare the others at.
     shared = min((points[-1][0] for group in curves for points in group if points[-1][0]), default=0)
@@ -125,9 +151,8 @@ def _table(differing: list[str], groups: list[list[_Run]], split: str, metric: s
         first, last = (shown([points[i][1] for points in group], form) for i in (0, -1))
         between = shown([float(read_at(points, [shared])[0]) for points in group], form) if covered else None
         costs = [f"{fmean(run.points(split, metric, cost)[-1][0] for run in runs):,.0f}" for cost in _AXES]
-        settings = [text.replace("\n", " ") if (text := runs[0].settings.get(name)) else None for name in differing]
-        rows.append([*settings, len(runs), first, between, last, *costs])
-    return markdown([*differing, "runs", "first", f"at {shared:,.0f} {_AXES[axis]}", "last", *_AXES.values()], rows)
+        rows.append([*_cells(runs, names), len(runs), first, between, last, *costs])
+    return markdown([*names, "runs", "first", f"at {shared:,.0f} {_AXES[axis]}", "last", *_AXES.values()], rows)
 
 
 def _draw(curves: dict[str, list[_Points]], measure: str, axis: str, path: Path) -> None:
@@ -165,19 +190,23 @@ def _compare(given: argparse.Namespace) -> None:
     for name in given.ignore + given.keep:
         require(name in known, f"No run has a setting '{name}'. They have {', '.join(sorted(known))}.")
     split = _choose_split(runs, metric, given.split)
-    for run in [run for run in runs if not run.points(split, metric, given.by)]:
-        _say(f"Left out {run.folder}: it has no {metric} on {split}.")
-        runs.remove(run)
-    require(runs, "No run is left. Give another --metric or --split.")
+    for run in list(runs):
+        if len(run.points(split, metric, given.by)) < (1 if run.finished else 2):  # its start says nothing of its end
+            _say(f"Left out {run.folder}: it has no {metric} on {split}{'' if run.finished else ' beyond its start'}.")
+            runs.remove(run)
+    require(runs, "No run is left. Give another --metric or --split, or try later.")
     differing, groups = _group(runs, given.ignore, given.keep)
-    for run in (run for runs in groups for run in runs if not (run.folder / "result.json").is_file()):
+    for run in (run for runs in groups for run in runs if not run.finished):
         _say(f"{run.folder} is unfinished, and counts as far as it has come.")
     measure = f"{split} {metric}{', %' * metric.endswith('success')}"
     _say(f"{measure}: the mean over runs (95% interval). Costs are means, up to the last value.\n")
-    _say(_table(differing, groups, split, metric, given.by))
+    _say(_table(names := _naming(differing, groups), groups, split, metric, given.by))
+    if rest := [name for name in differing if name not in names]:
+        header = ["also different", *(", ".join(filter(None, _cells(runs, names))) for runs in groups)]
+        _say("\n" + markdown(header, zip(rest, *(_cells(runs, rest) for runs in groups), strict=True)))
     curves = {}
     for runs in groups:
-        label = [f"{name}={runs[0].settings[name]}" for name in differing if name in runs[0].settings]
+        label = [f"{name}={runs[0].settings[name]}" for name in names if name in runs[0].settings]
         label.append(f"{len(runs)} run{'s' * (len(runs) > 1)}")
         curves[fill(visible(", ".join(label)), 110)] = [run.points(split, metric, given.by) for run in runs]
     _draw(curves, measure, given.by, given.out.expanduser())
@@ -194,9 +223,11 @@ def _main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--by", choices=_AXES, default="update", help="what runs are compared at (default: update)")
     parser.add_argument("--metric", default="success", help="a name in the logs (default: success)")
     parser.add_argument("--split", help="a held-out split, or train for metrics.jsonl (default: the first held out)")
-    names = {"action": "append", "default": [], "metavar": "SETTING"}
-    parser.add_argument("--ignore", **names, help="treat it like the seed, such as env_args.world; repeatable")  # type: ignore[arg-type]
-    parser.add_argument("--keep", **names, help="group by it after all, such as engine; repeatable")  # type: ignore[arg-type]
+    for flag, text in (
+        ("--ignore", "treat it like the seed"),
+        ("--keep", "group by it, though it says how work is done"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar="SETTING", help=f"{text}; repeatable")
     parser.add_argument("--out", type=Path, default="runs/compare.png", help="the plot (default: %(default)s)")
     try:
         _compare(parser.parse_args(arguments))
