@@ -89,6 +89,8 @@ LAPTOP = {
     "teacher_lr": 4e-4,
 }
 
+SCHEDULE = "Under GATS the teacher's weight falls as the student's success nears the teacher's, and then stays at 0."
+
 
 @dataclass
 class Progress:
@@ -242,6 +244,8 @@ def train(cfg: Config) -> None:
             episodes = flatten(groups)
             advantages = group_advantages(groups, cfg.invalid_penalty)
             teacher_logprobs = teacher.score(episodes) if teacher else {}
+            if teacher:
+                run.show(episodes[0], teacher)
             trust = dict.fromkeys(advantages, 1.0)
             if cfg.schedule in ("sod", "atod"):
                 trust = turn_weights(cfg.schedule, episodes, teacher_logprobs, student.score(episodes))
@@ -261,6 +265,7 @@ def train(cfg: Config) -> None:
             progress.record(success_rate(episodes), cfg.window)  # only now: the weight lags by one update
             event = "teacher withdrawn" if update == progress.withdrawn_at else None
             kl, score = teacher_kl(teacher_logprobs), progress.teacher_score
+            run.picture("The schedule", SCHEDULE, curves=["teacher_weight", "success", "teacher_success"])
             run.log(episodes, event, teacher_weight=weight, teacher_kl=kl, teacher_success=score)
         run.finish(teacher=progress.teacher, teacher_score=progress.teacher_score, withdrawn_at=progress.withdrawn_at)
 

@@ -164,6 +164,7 @@ class Experience:
     steps: list[Step] = field(default_factory=list)
     success: bool = False
     written: list[int] = field(default_factory=list)
+    fault: bool = False  # the environment broke, so there is nothing to learn from it
 
     @property
     def query(self) -> str:
@@ -184,6 +185,10 @@ class Log:
     tasks: list[Experience] = field(default_factory=list)
     maintenance: list[Maintenance] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)  # ROLE_replies, ROLE_unparsed, ROLE_overflows
+
+    @property
+    def played(self) -> list[Experience]:
+        return [task for task in self.tasks if not task.fault]
 
     def count(self, role: str, episodes: list[Episode]) -> None:
         turns = turns_of(episodes)
@@ -288,7 +293,7 @@ def newest(cfg: Config, memory: Memory) -> list[Record]:
 
 
 def maintain_prompt(cfg: Config, memory: Memory, recent: list[Experience]) -> str:
-    outcomes = [f"{'solved' if task.success else 'failed'}: {store.one_line(task.goal, 200)}" for task in recent]
+    outcomes = [f"{'solved' if t.success else 'failed'}: {store.one_line(t.goal, 200)}" for t in recent if not t.fault]
     listed = [f"{record.id} {record.tier}: {store.one_line(record.key, 200)}" for record in newest(cfg, memory)]
     return joined(section("The latest tasks:", outcomes), section("The newest records:", listed), MAINTAIN)
 
@@ -384,14 +389,15 @@ def fast_loop(
 
         log.count("select", select(cfg, player, memory, wave, key, temperature))
         shown = [notes([memory[id] for id in task.selected]) for task in wave]
-        episodes = flatten(player.play(tasks, 1, key, temperature, hint=shown))
+        episodes = player.play_each(tasks, key, temperature, shown)
         log.count("execute", episodes)
         for task, episode in zip(wave, episodes, strict=True):
             task.steps, task.success = store.steps_of(env, episode), episode.success
+            task.fault = episode.ending == "fault"
             for id in task.selected:
-                memory[id].n_selected += 1
+                memory[id].n_selected += not task.fault
                 memory[id].n_success += task.success
-        log.count("write", write(cfg, player, memory, wave, key, temperature))
+        log.count("write", write(cfg, player, memory, [task for task in wave if not task.fault], key, temperature))
         log.tasks += wave
 
         if len(log.tasks) % cfg.maintain_every == 0 and memory.records and cfg.without != "maintenance":
@@ -475,14 +481,15 @@ def decisions(cfg: Config, memory: Memory, log: Log) -> dict[str, list[Decision]
     def records(ids: list[int]) -> list[Record]:
         return [memory[id] for id in ids]
 
-    informed = [task for task in log.tasks if any(memory[id].value > USEFUL for id, _ in task.retrieved)]
-    near = memory.nearest([task.query for task in log.tasks], 50, cfg.min_similarity)
-    solved = solved_examples(memory.embed, log.tasks)
+    tasks = log.played
+    informed = [task for task in tasks if any(memory[id].value > USEFUL for id, _ in task.retrieved)]
+    near = memory.nearest([task.query for task in tasks], 50, cfg.min_similarity)
+    solved = solved_examples(memory.embed, tasks)
     executed = [
         Decision(task, execute_hindsight(records(task.selected), [record for record, _ in hits], solved.get(task.task)))
-        for task, hits in zip(log.tasks, near, strict=True)
+        for task, hits in zip(tasks, near, strict=True)
     ]
-    scores = [(fmean(record.value for record in records(t.written)), t) for t in log.tasks if t.written]
+    scores = [(fmean(record.value for record in records(t.written)), t) for t in tasks if t.written]
     good = [task for score, task in sorted(scores, key=lambda pair: -pair[0]) if score > USEFUL]
     best = good[: -(-3 * len(good) // 10)]  # the top 30%, rounded up
     return {
@@ -493,15 +500,19 @@ def decisions(cfg: Config, memory: Memory, log: Log) -> dict[str, list[Decision]
     }
 
 
+class Sample(NamedTuple):
+    episode: Episode  # a decision, taken anew from the student's view
+    told: Episode  # the same tokens in the teacher's prompts
+    hindsight: str
+
+
 def sample(
     cfg: Config, player: Player, memory: Memory, log: Log, role: str, drawn: list[Decision], key: str
-) -> list[tuple[Episode, Episode]]:
-    """Each decision taken anew from the student's view, and the same tokens in the teacher's prompts."""
+) -> list[Sample]:
     subjects, hindsights = [decision.subject for decision in drawn], [decision.hindsight for decision in drawn]
     if role == "execute":  # with no memory
-        episodes = flatten(player.play([task.task for task in subjects], 1, key))
-        return [(episode, player.retell(episode, text)) for episode, text in zip(episodes, hindsights, strict=True)]
-    if role == "maintain":
+        episodes = player.play_each([task.task for task in subjects], key)
+    elif role == "maintain":
         copies = [memory.copy(maintenance.snapshot) for maintenance in subjects]
         hindsights = [maintain_hindsight(cfg, copy) for copy in copies]
         recent = [log.tasks[maintenance.after - cfg.maintain_every : maintenance.after] for maintenance in subjects]
@@ -510,7 +521,8 @@ def sample(
     else:
         prompt = select_prompt if role == "select" else write_prompt
         episodes = player.ask([prompt(memory, task) for task in subjects], key, cfg.temperature)
-    return [(episode, player.reask(episode, text)) for episode, text in zip(episodes, hindsights, strict=True)]
+    tell = player.retell if role == "execute" else player.reask
+    return [Sample(e, tell(e, text), text) for e, text in zip(episodes, hindsights, strict=True) if e.ending != "fault"]
 
 
 def draw(cfg: Config, pool: list[Decision], step: int, seed: str) -> list[Decision]:
@@ -519,9 +531,7 @@ def draw(cfg: Config, pool: list[Decision], step: int, seed: str) -> list[Decisi
     return [decision for decision in drawn for _ in range(cfg.group_size)]
 
 
-def learn(
-    cfg: Config, student: Student, teacher: Policy, samples: dict[str, list[tuple[Episode, Episode]]]
-) -> Counter[str]:
+def learn(cfg: Config, student: Student, teacher: Policy, samples: dict[str, list[Sample]]) -> Counter[str]:
     """Returns how many of each role's samples were left out, since they or the teacher's prompts do not fit."""
 
     def fits(told: Episode) -> bool:
@@ -529,9 +539,9 @@ def learn(
 
     episodes, with_hindsight, left_out = [], dict[Turn, Turn](), Counter[str]()
     weights: dict[str, dict[Turn, float]] = {role: defaultdict(float) for role in samples}
-    for role, pairs in samples.items():
-        kept = [(episode, told) for episode, told in pairs if fits(told)]
-        left_out += Counter({role: len(pairs) - len(kept)})
+    for role, drawn in samples.items():
+        kept = [(episode, told) for episode, told, _ in drawn if fits(told)]
+        left_out += Counter({role: len(drawn) - len(kept)})
         for episode, told in kept:
             episodes.append(episode)
             with_hindsight |= zip(episode.turns, told.turns, strict=True)
@@ -585,6 +595,13 @@ def round_file(run: Run, number: int) -> Path:
     return run.folder / "checkpoint" / f"round-{number}.json"
 
 
+def show_memory(run: Run, memory: Memory) -> None:
+    ranked = sorted(memory.records.values(), key=lambda record: -record.value)
+    rows = [[round(r.value, 3), r.n_selected, r.n_success, r.tier, str(r)] for r in ranked[:20] + ranked[20:][-10:]]
+    caption = f"Of {len(ranked)} records, the 20 of highest value and the 10 of lowest. memory.jsonl has them all."
+    run.picture("The memory", caption, table=[["value V", "selected", "won", "tier", "record"], *rows])
+
+
 def gather_experience(cfg: Config, run: Run, player: Player, state: Evolver, number: int) -> None:
     """One round's fast loop and attribution, or as much of them as has not been saved."""
     if not state.restore(run, number):
@@ -601,15 +618,17 @@ def gather_experience(cfg: Config, run: Run, player: Player, state: Evolver, num
             bar.update(len(episodes))
             if cfg.save_every and waves % cfg.save_every == 0:
                 state.save(run, number)
-    for id, value in attribution(log.tasks, lambda id: memory[id].tier, cfg.without != "attribution").items():
+    for id, value in attribution(log.played, lambda id: memory[id].tier, cfg.without != "attribution").items():
         memory[id].value = value or memory[id].value
 
     asked = {role: count for role in ROLES if (count := log.counts[f"{role}_replies"])}
     parsed = {role: 1 - log.counts[f"{role}_unparsed"] / count for role, count in asked.items()}
-    success, valued = fmean(t.success for t in log.tasks), fmean([r.value != 0 for r in memory.records.values()] or [0])
+    success = fmean([task.success for task in log.played] or [0])
+    valued = fmean([record.value != 0 for record in memory.records.values()] or [0])
     state.reports.append(
         {"success": success, "records": len(memory.records), "valued": valued, "parse_rates": parsed, **log.counts}
     )
+    show_memory(run, memory)
     state.save(run, number)
     rates = ", ".join(f"{role} {parsed[role]:.0%} of {asked[role]}" for role in asked)
     ranks.say(f"Round {number}: success {success:.1%}. {len(memory.records)} records, {valued:.0%} with a value.")
@@ -649,11 +668,14 @@ def train(cfg: Config) -> None:
             drawn = {role: draw(cfg, pool, step, f"{number}/{role}") if pool else [] for role, pool in pools.items()}
             with player.awake():
                 samples = {r: sample(cfg, player, state.memory, state.log, r, drawn[r], f"{update}/{r}") for r in ROLES}
+            for role in ROLES:
+                for episode, told, hindsight in samples[role][:1]:
+                    run.show(episode, teacher, told, hindsight, role)
             student.optimizer.param_groups[0]["lr"] = learning_rate(cfg.lr, step, len(its_updates))
             if left_out := learn(cfg, student, teacher, samples):
                 ranks.say(f"Warning: samples that outgrow --max_context are left out: {dict(left_out)}.")
 
-            episodes = [episode for episode, _ in samples["execute"]]
+            episodes = [taken.episode for taken in samples["execute"]]
             env_steps = len(turns_of(episodes)) + (sum(len(task.steps) for task in state.log.tasks) if step == 0 else 0)
             run.log(episodes, None if step else f"round {number}", left_out=left_out.total(), env_steps=env_steps)
         rollouts = len(state.reports) * cfg.stream_tasks + cfg.updates * cfg.tasks_per_update * cfg.group_size

@@ -200,7 +200,7 @@ def search(
         accepted = False
         for _ in range(cfg.attempts if anchor else cfg.root_attempts):
             episode = yield Branch(group[members[0]], len(anchor), skills, canon)
-            replayed = episode.ending != "replay_failed"
+            replayed = episode.ending not in ("replay_failed", "fault")
             accepted = replayed and (episode.success or cfg.without == "verification")
             attempts.append(Attempt(anchor, episode, accepted))
             if accepted or not replayed:
@@ -389,7 +389,7 @@ def draw_tree(env: Env, group: list[Episode], attempts: list[Attempt]) -> str:
     paths = [path_of(env, episode) for episode in (*group, *(attempt.episode for attempt in accepted))]
     marks = defaultdict(list)
     for number, attempt in enumerate(attempts, 1):
-        endings = {"replay_failed": "replay failed", "context_limit": "out of context"}
+        endings = {"replay_failed": "replay failed", "context_limit": "out of context", "fault": "fault"}
         outcome = endings.get(attempt.episode.ending, "lost")
         marks[attempt.anchor].append(f"ANCHOR of attempt {number}: {'won' if attempt.episode.success else outcome}")
     for attempt, rescue in zip(accepted, paths[len(group) :], strict=True):
@@ -412,7 +412,14 @@ def save_tree(run: Run, update: int, groups: list[list[Episode]], attempts: dict
     """Draw the update's longest search, of those that found a site if any did."""
     g = max(attempts, key=lambda g: (any(attempt.sites for attempt in attempts[g]), len(attempts[g])))
     (run.folder / "trees").mkdir(exist_ok=True)
-    folder.write(run.folder / "trees" / f"update-{update}.txt", draw_tree(run.env, groups[g], attempts[g]))
+    folder.write(run.folder / "trees" / f"update-{update}.txt", tree := draw_tree(run.env, groups[g], attempts[g]))
+    caption = f"Of update {update}. Each line is a step, with the rollouts that took it in brackets."
+    run.picture("The first tree" if update == 1 else "The latest tree", caption, text=tree)
+
+
+def show_rescue(run: Run, student: Student, player: Player, skills: Skills, attempts: dict[int, list[Attempt]]) -> None:
+    for told in [attempt.episode for group in attempts.values() for attempt in group if attempt.sites][:1]:
+        run.show(player.retell(told), student, told, skills(told.task), "rescue")
 
 
 def train(cfg: Config) -> None:
@@ -425,6 +432,7 @@ def train(cfg: Config) -> None:
         for update in run.updates():  # resumes, evaluates without skills, saves, draws the progress bar
             groups = player.play(run.tasks(update), cfg.group_size, update)
             attempts = attempt_rescues(cfg, player, groups, skills, update)
+            show_rescue(run, student, player, skills, attempts)
             learn(cfg, student, reference, player, groups, attempts)
             if attempts and cfg.tree_every and (update - 1) % cfg.tree_every == 0:
                 save_tree(run, update, groups, attempts)

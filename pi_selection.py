@@ -487,8 +487,8 @@ def measure_utilities(cfg: Config, player: Player, candidates: list[Candidate]) 
     for place in range(max(map(len, pools.values()), default=0)):
         told = {task: pool[place] for task, pool in pools.items() if place < len(pool)}
         for group in in_chunks(player, list(told), count, "utility", {task: c.hint for task, c in told.items()}):
-            task = group[0].task
-            utilities[name_of(told[task])] = utility([success_rate(group)], [without[task]])
+            if (task := group[0].task) in without:  # unless the environment broke
+                utilities[name_of(told[task])] = utility([success_rate(group)], [without[task]])
             overflows += sum(episode.ending == "context_limit" for episode in group)
     if overflows:
         ranks.say(f"Warning: {overflows} episodes with a hint outgrew --max_context and lost, which lowers U.")
@@ -662,7 +662,10 @@ def prepare(cfg: Config, run: Run, student: Student, player: Player, given: Inpu
     chosen = given.stages.get(
         "selection", Candidate, inputs, lambda: choose_hints(cfg, candidates, scores), lambda c: check(c)[0]
     )
-    return describe(cfg, tasks, candidates, scores, chosen)
+    report = describe(cfg, tasks, candidates, scores, chosen)
+    if report["scores"]:
+        run.picture("Scores of hints", "Before training, with 95% intervals over tasks.", table=cells(report["scores"]))
+    return report
 
 
 def learn(cfg: Config, student: Student, taught: dict[Turn, Tensor], groups: list[list[Episode]]) -> None:
@@ -750,13 +753,17 @@ def describe(
     }
 
 
-def draw_table(table: dict[str, dict[str, Any]]) -> str:
+def cells(table: dict[str, dict[str, Any]]) -> list[list[str]]:
     def cell(row: dict[str, Any], name: str) -> str:
         interval = " ({:+.3f} to {:+.3f})".format(*row[f"{name}_interval"]) if row[f"{name}_interval"] else ""
         return "-" if row[name] is None else f"{row[name]:+.3f}{interval}"
 
-    lines = [["hint", "tasks", "utility U", "shift D", "contrast E"]]
-    lines += [[kind, str(row["tasks"]), *(cell(row, name) for name in SCORES)] for kind, row in table.items()]
+    header = ["hint", "tasks", "utility U", "shift D", "contrast E"]
+    return [header, *([kind, str(row["tasks"]), *(cell(row, name) for name in SCORES)] for kind, row in table.items())]
+
+
+def draw_table(table: dict[str, dict[str, Any]]) -> str:
+    lines = cells(table)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -812,6 +819,8 @@ def train(cfg: Config) -> None:
             blind = [episode for episode in flatten(groups) if episode.task in hints]
             told = [player.retell(episode, hints[episode.task]) for episode in blind]
             scored = teacher.score(told)
+            if told:
+                run.show(blind[0], teacher, told[0], hints[blind[0].task])
             learn(cfg, student, {a: scored[b] for a, b in zip(turns_of(blind), turns_of(told), strict=True)}, groups)
             run.log(flatten(groups))
         run.finish(**headline(run), **selection.report)

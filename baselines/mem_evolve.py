@@ -16,7 +16,7 @@ from typing import Literal
 
 from common import memory as store
 from common.embedding import embedder
-from common.episodes import Episode, flatten
+from common.episodes import Episode
 from common.memory import Memory, Record, Step
 from common.rollouts import Player
 from common.run import Run
@@ -116,10 +116,10 @@ def play(cfg: Config, player: Player, stream: list[str], name: str) -> tuple[lis
         counts.update(select_replies=len(picks), select_unparsed=sum(pick is None for pick in picks.values()))
         chosen = [picks.get(i) or ([], "") for i in range(len(tasks))]
 
-        played += (episodes := flatten(player.play(tasks, 1, key, heat, hint=[advice for _, advice in chosen])))
+        played += (episodes := player.play_each(tasks, key, heat, [advice for _, advice in chosen]))
         for (picked, _), episode in zip(chosen, episodes, strict=True):
             for note in picked:
-                note.n_selected += 1
+                note.n_selected += episode.ending != "fault"
                 note.n_success += episode.success
 
         wins = [(goal, episode) for goal, episode in zip(goals, episodes, strict=True) if episode.success]

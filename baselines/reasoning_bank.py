@@ -15,7 +15,7 @@ from typing import Literal
 
 from common import memory as store
 from common.embedding import Embed, embedder
-from common.episodes import Episode, flatten
+from common.episodes import Episode
 from common.memory import Memory, Record, Step
 from common.rollouts import Player
 from common.run import Run
@@ -86,13 +86,15 @@ def play(cfg: Config, player: Player, embed: Embed, stream: list[str], name: str
         queries = [f"{goal}\n{env.task_type(task)}" for task, goal in zip(tasks, goals, strict=True)]
         found = memory.nearest(queries, cfg.retrieved, cfg.min_similarity)
         shown = [notes([lesson for lesson, _ in hits]) for hits in found]
-        played += (episodes := flatten(player.play(tasks, 1, key, cfg.eval_temperature, hint=shown)))
+        played += (episodes := player.play_each(tasks, key, cfg.eval_temperature, shown))
 
-        prompts = [write_prompt(g, store.steps_of(env, e), e.success) for g, e in zip(goals, episodes, strict=True)]
-        for task, dialogue in zip(tasks, player.ask(prompts, f"{key}/write", cfg.eval_temperature), strict=True):
+        whole = [(goal, episode) for goal, episode in zip(goals, episodes, strict=True) if episode.ending != "fault"]
+        prompts = [write_prompt(goal, store.steps_of(env, episode), episode.success) for goal, episode in whole]
+        dialogues = player.ask(prompts, f"{key}/write", cfg.eval_temperature)
+        for (_, episode), dialogue in zip(whole, dialogues, strict=True):
             given = store.object_in(dialogue.last_reply)
             counts.update(write_replies=1, write_unparsed=int("lessons" not in given))
-            for lesson in store.notes_in(given.get("lessons"), "lesson", task, 3):
+            for lesson in store.notes_in(given.get("lessons"), "lesson", episode.task, 3):
                 memory.add(lesson)
     return played, counts
 

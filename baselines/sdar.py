@@ -104,6 +104,7 @@ def train(cfg: Config) -> None:
             with_skills = [player.retell(episode, skills(episode.task)) for episode in episodes]
             scores = student.score(with_skills)
             taught = {ours: scores[told] for ours, told in zip(turns_of(episodes), turns_of(with_skills), strict=True)}
+            run.show(episodes[0], student, with_skills[0], skills(episodes[0].task))
             reference_logprobs = reference.score(episodes) if reference else {}
 
             for minibatch in student.minibatches(episodes):

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
 
 from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
 
 from common.episodes import Turn
 from common.settings import require
@@ -47,6 +48,11 @@ class Chat:
 
     def decode(self, reply: list[int]) -> str:
         return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
+
+    def spell(self, reply: list[int]) -> list[str]:
+        """The text of each token, the stop token too. A character of several tokens stands at its last."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._tokenizer.backend_tokenizer, token) or "" for token in reply]
 
     def tokens_of(self, reply: list[int], start: int, end: int) -> slice:
         """Which of a reply's tokens spell the characters from `start` to `end` of its decoded text."""

@@ -18,15 +18,25 @@ from common.policy import Student
 from common.settings import require
 
 
-def save(path: Path, update: int, student: Student, states: list[Any]) -> None:
-    current = path / f"update-{update}"
+def describe(update: int, states: list[Any]) -> str:
+    """The text of state.json, with the method's own objects as they are now."""
+    by_class = {type(state).__name__: vars(state) for state in states}
+    return json.dumps({"format": folder.FORMAT, "update": update, "states": by_class})
+
+
+def save(path: Path, description: str, student: Student) -> None:
+    current = path / f"update-{json.loads(description)['update']}"
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # it remarks on there being one process
         sharded.save(_tensors(student), checkpoint_id=current, no_dist=ranks.SIZE == 1)
-    record = {"format": folder.FORMAT, "update": update, "states": {type(s).__name__: vars(s) for s in states}}
-    folder.write(path / "state.json", json.dumps(record))
+    folder.write(path / "state.json", description)
+    tidy(path)
+
+
+def tidy(path: Path) -> None:
+    """Remove all shards but those that count: older ones, and what an unfinished save left."""
     if ranks.RANK == 0:
-        for older in set(path.glob("update-*")) - {current}:
-            shutil.rmtree(older)
+        for other in set(path.glob("update-*")) - {path / f"update-{saved_update(path)}"}:
+            shutil.rmtree(other)
 
 
 def load(path: Path, student: Student) -> int:

@@ -25,7 +25,7 @@ class Episode:
     opening: str = ""
     turns: list[Turn] = field(default_factory=list)
     success: bool = False
-    ending: Literal["done", "turn_limit", "context_limit", "gave_up", "replay_failed"] = "turn_limit"
+    ending: Literal["done", "turn_limit", "context_limit", "gave_up", "replay_failed", "fault"] = "turn_limit"
     score: float | None = None  # the benchmark's partial credit, if it gives any
 
     @property
@@ -42,6 +42,11 @@ def flatten(groups: list[list[Episode]]) -> list[Episode]:
     return [episode for group in groups for episode in group]
 
 
+def without_faults(episodes: list[Episode]) -> list[Episode]:
+    """An episode in which the environment broke is neither a win nor a loss."""
+    return [episode for episode in episodes if episode.ending != "fault"]
+
+
 def turns_of(episodes: list[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
 
@@ -52,11 +57,11 @@ def shared_length(first: list[int], second: list[int]) -> int:
 
 
 def success_rate(episodes: list[Episode]) -> float:
-    return fmean(episode.success for episode in episodes)
+    return fmean([episode.success for episode in without_faults(episodes)] or [0])
 
 
 def summarize(episodes: list[Episode]) -> dict[str, Any]:
-    turns = turns_of(episodes)
+    turns = turns_of(episodes := without_faults(episodes))
     count = max(len(turns), 1)
     scored = any(episode.score is not None for episode in episodes)
     return {

@@ -1,10 +1,13 @@
 """The files of a run folder, and the rules for continuing one. Rank 0 alone writes."""
 
+import errno
 import fcntl
 import hashlib
 import json
 import os
+import re
 import time
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
@@ -21,7 +24,7 @@ FORMAT = 1
 # These say how the work is done or watched, so a run may continue with other values.
 FREE_SETTINGS = frozenset(
     {"out", "eval_every", "save_every", "packing", "micro_batch_tokens", "gradient_checkpointing", "vllm_memory"}
-    | {"parallel_episodes", "env_workers", "wandb", "tensorboard"}
+    | {"parallel_episodes", "env_workers", "env_timeout", "wandb", "tensorboard"}
 )
 _LOGS = ("metrics.jsonl", "evaluations.jsonl", "episodes.jsonl")
 
@@ -35,6 +38,7 @@ def choose(cfg: Settings, script: Path) -> Path:
 
 def check(folder: Path, cfg: Settings, extendable: bool, free: Iterable[str] = ()) -> None:
     """Refuse a folder that these settings must not write to."""
+    _refuse_secrets(cfg)
     if not (folder / "config.yaml").is_file():
         empty = not folder.exists() or (
             folder.is_dir() and {file.name for file in folder.iterdir()} <= {".lock", ".new"}
@@ -125,6 +129,25 @@ def write(path: Path, text: str) -> None:
         draft = path.with_name(".new")
         draft.write_text(text, encoding="utf-8")
         draft.replace(path)
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """torch and safetensors wrap the system's error in their own, so this goes by its words."""
+    text = "".join(traceback.format_exception(error))
+    return any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT))
+
+
+def _refuse_secrets(cfg: Settings) -> None:
+    """Settings are written to config.yaml and sent to trackers, and people share run folders."""
+    keys = [value for name, value in os.environ.items() if re.search("(API_KEY|_TOKEN)$", name) and len(value) >= 16]
+    in_url, in_json = r"://[^/\s\"]*:[^/\s\"]*@|[?&][\w-]*(key|token)=", r'(api.?key|password)":'
+    for name, value in asdict(cfg).items():
+        text = json.dumps(value)
+        require(
+            not re.search(f"{in_url}|{in_json}", text, re.IGNORECASE) and not any(key in text for key in keys),
+            f"--{name} holds a key or a password, which would be stored in the run folder. Take it out, and put it "
+            "in an environment variable: an endpoint's key is read from OPENAI_API_KEY.",
+        )
 
 
 def _remove_if_unused(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Finding and loading Hugging Face causal chat models and their tokenizers."""
 
 import hashlib
-import importlib.util
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,10 +68,6 @@ def identity(model: str) -> str:
 
 def context_limit(name: str) -> int | None:
     return getattr(load_config(name).get_text_config(), "max_position_embeddings", None)
-
-
-def require_extra(package: str, extra: str) -> None:
-    require(importlib.util.find_spec(package), f'{package} is not installed. In the checkout: pip install ".[{extra}]"')
 
 
 def compute_dtype(cfg: Settings) -> torch.dtype:

@@ -4,6 +4,7 @@ With several ranks, every method here is collective: all ranks call it, with the
 """
 
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -23,8 +24,10 @@ from common.episodes import Episode, Turn, turns_of
 from common.logits import Prediction, TopK, token_logprobs, top_k
 from common.packing import Batch, pack, pack_here, split_minibatches
 from common.settings import Settings, require
+from common.stopping import RunFault
 
 _REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
+_MOST_SKIPS = 3  # steps in a row that are not finite, which end the run
 
 
 class Policy:
@@ -153,8 +156,10 @@ class Student(Policy):
         super().__init__(cfg.student, cfg)
         self.parameters = {name: weight for name, weight in self._shards().items() if weight.requires_grad}
         self.optimizer = torch.optim.AdamW(self.parameters.values(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-        self._sums: dict[str, float] = defaultdict(float)
-        self._steps = 0
+        self.version = 0  # counts the changes of the weights
+        self._sums: dict[str, float] = defaultdict(float)  # of the metrics, over the steps since the last log
+        self._this_step: dict[str, float] = defaultdict(float)
+        self._steps = self._skips = self._skips_in_a_row = 0
         self._scored: MutableMapping[Turn, Tensor] = WeakKeyDictionary()  # by `score`, with the present weights
         self._old = _OldPolicy([], [], stepped=True)
 
@@ -195,19 +200,27 @@ class Student(Policy):
         """`loss` and any metrics are this batch's part of a minibatch mean: see `Batch.episode_mean`."""
         (loss * ranks.SIZE).backward()  # FSDP averages over ranks, but these parts must add up
         for name, value in {"loss": loss, **metrics}.items():
-            self._sums[name] += value.item()
+            self._this_step[name] += value.item()
 
     def step(self) -> None:
+        """If the loss or the gradient is not finite on any rank, all ranks skip the step."""
         if not self._old.stepped:
             self._score_old_policy()
         self._scored.clear()
         norm = _whole(nn.utils.clip_grad_norm_(self.parameters.values(), self._cfg.max_grad_norm))
-        if not norm.isfinite():
-            raise FloatingPointError("The gradient is not finite. No step was taken; the last checkpoint is intact.")
-        self.optimizer.step()
+        self._this_step["gradient_norm"] = norm.item() / ranks.SIZE
+        if all(ranks.gather(math.isfinite(self._this_step["loss"] + norm.item()))):
+            self.version, self._steps, self._skips_in_a_row = self.version + 1, self._steps + 1, 0
+            self.optimizer.step()
+            for name, value in self._this_step.items():
+                self._sums[name] += value
+        else:
+            self._skips, self._skips_in_a_row = self._skips + 1, self._skips_in_a_row + 1
+            print(f"Warning: the loss or the gradient is not finite, so rank {ranks.RANK} skips this step.", flush=True)
+            if self._skips_in_a_row == _MOST_SKIPS:
+                raise RunFault(f"{_MOST_SKIPS} steps in a row were not finite. Check the loss, or lower --lr.")
         self.optimizer.zero_grad()
-        self._sums["gradient_norm"] += norm.item() / ranks.SIZE
-        self._steps += 1
+        self._this_step.clear()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, one at a time, with any LoRA update merged in."""
@@ -252,9 +265,10 @@ class Student(Policy):
         gaps = [ours - torch.tensor(turn.logprobs) for turn, ours in self._old.logprobs.items() if turn.logprobs]
         gap = torch.cat(gaps).abs().mean().item() if gaps else None
         metrics = {"logprob_gap": gap, "loss": None, **means, "optimizer_steps": self._steps}
+        metrics["skipped_steps"] = self._skips
         self._old = _OldPolicy([], [], stepped=True)
         self._sums.clear()
-        self._steps = 0
+        self._steps = self._skips = 0
         return metrics
 
     def _shards(self) -> dict[str, nn.Parameter]:

@@ -1,6 +1,7 @@
 """Multi-turn rollouts on token ids. Each episode goes at its own pace, and none waits for another's turn."""
 
 import random
+import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -10,17 +11,18 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from common import ranks
+from common import ranks, stopping
 from common.chat import Chat, first_message
-from common.episodes import Episode, Turn
+from common.episodes import Episode, Turn, without_faults
 from common.sampling import Reply, Sampler
 from common.settings import Settings
-from envs.pool import Pool
+from envs.pool import EnvFault, Pool
 
 _T = TypeVar("_T")
 _Script = Generator[Future[Any], Any, _T]  # work under way: yields what it waits for, and is sent the result
 _Act = Callable[[int, list[int]], _Script[Reply | None]]  # (turn, prompt) -> a reply, or None to give up
 _PATIENCE = 0.25  # a CPU waits for the environment for at most this share of the sampler's last step
+_MOST_FAULTS = 32  # on one rank, less one for each episode that has ended well since
 
 
 @dataclass
@@ -46,6 +48,9 @@ class Player:
     sampler: Sampler
     weights: Callable[[], Iterable[tuple[str, Tensor]]]
     hint_role: Literal["user", "system"] = "user"  # a hint heads the first message, or is a message of its own
+    faults: int = 0  # episodes in which the environment broke, so far and on all ranks
+    _own_faults: int = 0
+    _recent_faults: int = 0
     _goals: dict[str, str] = field(default_factory=dict)
     _awake: bool = False
 
@@ -75,7 +80,28 @@ class Player:
 
         Samples depend on the seed, `key` (usually the update), the task, the member and the turn; never on the rank.
         `hint` gives a task's privileged text, or lists one for each task. That then heads its prompts.
+        An episode in which the environment broke is left out, and so is a group that has no other.
         """
+        episodes = self._play(tasks, group_size, key, temperature, hint)
+        groups = [without_faults(episodes[i : i + group_size]) for i in range(0, len(episodes), group_size)]
+        if groups and not any(groups):
+            raise stopping.RunFault("The environment broke in every episode of a batch. The faults are shown above.")
+        return [group for group in groups if group]
+
+    def play_each(
+        self, tasks: list[str], key: int | str, temperature: float | None = None, hints: list[str] | None = None
+    ) -> list[Episode]:
+        """Exactly one episode for each task. If the environment broke, it has no turns, and the ending `fault`."""
+        return self._play(tasks, 1, key, temperature, hints)
+
+    def _play(
+        self,
+        tasks: list[str],
+        group_size: int,
+        key: int | str,
+        temperature: float | None,
+        hint: Callable[[str], str] | list[str] | None,
+    ) -> list[Episode]:
         heat = self.cfg.temperature if temperature is None else temperature
         hints = [hint(task) for task in tasks] if callable(hint) else hint or [""] * len(tasks)
 
@@ -84,8 +110,7 @@ class Player:
             sample = self._sampling(slot, f"{key}/{task}/{number}", heat)
             return self._episode(task, slot, sample, hints[number // group_size])
 
-        episodes = self._run_awake(len(tasks) * group_size, script)
-        return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
+        return self._run_awake(len(tasks) * group_size, script)
 
     def explore(self, searches: list[Generator[Branch, Episode, _T]], key: int | str) -> list[_T]:
         """Run all searches side by side. Each yields branches, is sent their episodes, and returns its result.
@@ -168,10 +193,14 @@ class Player:
 
     def goals(self, tasks: list[str]) -> list[str]:
         """What each task asks for. One that is new is started once to find out."""
-        new = [task for task in dict.fromkeys(tasks) if task not in self._goals]
+        new = [task for task in dict.fromkeys(tasks) if not self._goals.get(task)]
 
         def script(number: int, slot: int) -> _Script[str]:
-            return self.pool.env.goal(new[number], (yield self.pool.call(slot, "reset", new[number])))
+            try:
+                return self.pool.env.goal(new[number], (yield self.pool.call(slot, "reset", new[number])))
+            except EnvFault as fault:
+                self._count(new[number], fault)
+                return ""
 
         self._goals |= zip(new, self._run(len(new), script), strict=True)
         return [self._goals[task] for task in tasks]
@@ -196,6 +225,22 @@ class Player:
         return sample
 
     def _episode(self, task: str, slot: int, act: _Act, hint: str, branch: Branch | None = None) -> _Script[Episode]:
+        try:
+            episode = yield from self._take_turns(task, slot, act, hint, branch)
+        except EnvFault as fault:
+            self._count(task, fault)
+            return Episode(task, ending="fault")
+        self._recent_faults = max(self._recent_faults - 1, 0)
+        return episode
+
+    def _count(self, task: str, fault: EnvFault) -> None:
+        self._own_faults, self._recent_faults = self._own_faults + 1, self._recent_faults + 1
+        if self._recent_faults > _MOST_FAULTS:
+            raise stopping.RunFault(f"The environment keeps breaking, last on the task {task!r}. {fault}")
+        cause = str(fault).strip() if self._own_faults == 1 else str(fault).strip().splitlines()[-1]
+        print(f"Warning: the environment broke on {task!r}, so that episode is left out. {cause}", file=sys.stderr)
+
+    def _take_turns(self, task: str, slot: int, act: _Act, hint: str, branch: Branch | None) -> _Script[Episode]:
         cfg, chat, env = self.cfg, self.chat, self.pool.env
         episode = Episode(task, (yield self.pool.call(slot, "reset", task)))
         if branch:
@@ -251,7 +296,7 @@ class Player:
             for slot, (number, script, future) in list(live.items()):
                 try:
                     while future.done():
-                        future = script.send(future.result())
+                        future = script.throw(error) if (error := future.exception()) else script.send(future.result())
                     live[slot] = number, script, future
                 except StopIteration as end:
                     results[number] = end.value
@@ -259,15 +304,18 @@ class Player:
                     free.append(slot)
                     self.sampler.release(slot)
 
-        while waiting or live:
+        while (waiting or live) and not stopping.requested():
             while waiting and free:
                 number, slot = waiting.pop(), free.pop()
                 live[slot] = number, start(number, slot), ready
             advance()
             started = time.monotonic()
             if not self.sampler.step() and not (waiting and free):
-                wait([future for *_, future in live.values()], return_when=FIRST_COMPLETED)
+                wait([future for *_, future in live.values()], 1, FIRST_COMPLETED)
             elif ranks.DEVICE.type == "cpu":  # the workers need these cores, and a quick answer joins the next step
                 advance()
                 self.pool.wait(_PATIENCE * (time.monotonic() - started))
-        return [part[number] for part in ranks.gather(results) for number in sorted(part)]
+        stopping.check()
+        parts, faults = zip(*ranks.gather((results, self._own_faults)), strict=True)
+        self.faults = sum(faults)
+        return [part[number] for part in parts for number in sorted(part)]

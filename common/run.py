@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import random
 import shutil
@@ -18,25 +19,35 @@ from typing import Any, Self, TypeVar
 import torch
 from tqdm import tqdm
 
-from common import charts, checkpoint, folder, models, ranks
+from common import charts, checkpoint, folder, models, ranks, records, stopping
 from common.chat import Chat
-from common.episodes import Episode, flatten, success_rate, summarize, turns_of, wilson_interval
+from common.episodes import Episode, flatten, success_rate, summarize, turns_of, wilson_interval, without_faults
+from common.health import Health
 from common.policy import Policy, Student
 from common.rollouts import Player
 from common.sampling import Sampler, TransformersSampler
 from common.settings import Settings, require
 from common.vllm_sampler import VllmSampler
+from envs import require_packages
 from envs.pool import Pool
+from tools import report
 
 _State = TypeVar("_State")
 _Item = TypeVar("_Item")
 # An agent with a memory: it plays these tasks in order, seeded by a key, and may count things on the way.
 Stream = Callable[[list[str], str], tuple[list[Episode], Counter[str]]]
+_SHOW_EVERY = 5  # updates between episodes with the teacher's pull
+_REFRESH = 30  # seconds after which an update rewrites report.html
 
 
 @dataclass
 class _Reference:
     digest: str | None = None
+
+
+@dataclass
+class _Tasks:
+    digest: str
 
 
 class Run:
@@ -51,15 +62,18 @@ class Run:
         self._states: list[Any] = []
         self._evaluations: dict[int, dict[str, Any]] = {}  # by update and split
         self._sampler: Sampler | None = None
-        self._warned_of_overflow = False
+        self._health, self._counted_faults, self._refreshed = Health(cfg), 0, -math.inf
+        self._unsaved: tuple[str, int] | None = None  # at the last update's end: state.json, and the weights' version
 
     def __enter__(self) -> Self:
         cfg = self.cfg
         with ExitStack() as cleanup:
+            cleanup.enter_context(stopping.on_signals(lambda: self._unsaved is not None))
             ranks.start()
+            self._end_watch = stopping.end_with_other_ranks()
             _settle(cfg)
             workers = cfg.env_workers or min(max((os.cpu_count() or 1) // ranks.LOCAL_SIZE, 1), 8)
-            self._pool = Pool(cfg.env, cfg.env_args, workers)
+            self._pool = Pool(cfg.env, cfg.env_args, workers, timeout=cfg.env_timeout)
             cleanup.callback(self._pool.close)
             self.env, self.splits = self._pool.env, self._pool.env.splits()
             require(self.splits.get("train") or not cfg.updates, f"{cfg.env} has no tasks in a split named 'train'.")
@@ -75,13 +89,29 @@ class Run:
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
             )
             folder.check(self.folder, self._recorded, self._extendable, self._free)
+            digest = records.digest({split: sorted(tasks) for split, tasks in self.splits.items()})
+            require(
+                self.remember(_Tasks(digest)).digest == digest,
+                f"The tasks of {cfg.env} have changed since {self.folder} began. Restore them, or give another --out.",
+            )
             cleanup.enter_context(folder.lock(self.folder))
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._cleanup:
+            if error and (number := stopping.requested()):  # libraries wrap the interruption in errors of their own
+                together = isinstance(error, stopping.Interrupted) and error.together
+                if together and self._unsaved and self._unsaved[1] == self._student.version:
+                    self._save()
+                ranks.say(f"Stopped. The same command, with --out {self.folder}, continues {self._where()}.")
+                raise stopping.Interrupted(number) from None
+            if error and folder.is_full_disk(error):
+                checkpoint.tidy(self.folder / "checkpoint")
+                mend = f"Make room. Then the same command, with --out {self.folder}, continues {self._where()}."
+                raise stopping.RunFault(f"The disk is full. {mend}") from None
         if error is None:  # these wait for the other ranks, and after an error those may never come
+            self._end_watch()
             if self._sampler:
                 self._sampler.close()
             ranks.stop()
@@ -159,11 +189,15 @@ class Run:
                 self._started = time.monotonic()
                 yield self._update
                 self._bar.update()
-                if self._is_due(self._update, cfg.save_every):
-                    checkpoint.save(self.folder / "checkpoint", self._update, self._student, self._states)
-                    if self._update < cfg.updates:  # `finish` draws the last
-                        self._draw()
+                self._unsaved = checkpoint.describe(self._update, self._states), self._student.version
+                if due := self._is_due(self._update, cfg.save_every):
+                    self._save()
+                stopping.check()
                 self._evaluate(self._update)
+                if due and self._update < cfg.updates:  # `finish` draws the last
+                    self._draw()
+                elif time.monotonic() - self._refreshed > _REFRESH:
+                    self._refresh()
 
     def tasks(self, update: int, among: list[str] | None = None, count: int | None = None) -> list[str]:
         """An update's tasks, from the training split or `among`. Each comes up once before any comes up again."""
@@ -173,26 +207,47 @@ class Run:
     def log(self, episodes: list[Episode], event: str | None = None, **own: float | None) -> None:
         """This update's line. In curve.png an `event` is a mark, and metrics named `..._success` join success."""
         sampled = [logprob for turn in turns_of(episodes) for logprob in turn.logprobs]
-        line = {"update": self._update, **summarize(episodes), "event": event}
+        line = {"update": self._update, **summarize(episodes), "env_faults": self._new_faults(), "event": event}
         line["entropy"] = -fmean(sampled) if sampled else None
         if line["env_steps"] and not sampled:
             line["success"] = line["valid_actions"] = None  # these episodes are an expert's
         line |= {**self._student._take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
+        line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
         folder.append(self.folder / "metrics.jsonl", line)
-        for episode in episodes[:2]:
-            turns = [
-                {"reply": turn.text, "observation": turn.observation, "valid": turn.valid, "mistake": turn.mistake}
-                for turn in episode.turns
-            ]
-            folder.append(self.folder / "episodes.jsonl", {"update": self._update, **vars(episode), "turns": turns})
+        for episode in without_faults(episodes)[:2]:
+            folder.append(self.folder / "episodes.jsonl", self._as_text(episode))
         if self._trackers:
             self._trackers.log(self._update, line)
         self._bar.set_postfix({name: line[name] for name in ("success", "loss", *own) if line[name] is not None}, False)
-        if line["context_overflows"] and not self._warned_of_overflow:
-            self._warned_of_overflow = True
-            ranks.say(
-                "Warning: episodes outgrew the context and ended as losses. Raise --max_context or lower --history."
-            )
+        self._health.check(line, without_faults(episodes))
+
+    def show(
+        self, episode: Episode, teacher: Policy, told: Episode | None = None, privileged: str = "", label: str = ""
+    ) -> None:
+        """For report.html: the teacher's pull on each token, log pi_teacher - log pi. Only some updates are shown.
+
+        `told` is the episode in the teacher's prompts, if they differ. All ranks must call it, before they train.
+        """
+        told = told or episode
+        fits = all(len(turn.prompt) + len(turn.reply) <= self.cfg.max_context for turn in told.turns)
+        if not (episode.turns and fits and (self._update == 1 or self._update % _SHOW_EVERY == 0)):
+            return
+        theirs, ours = teacher._score(told.turns), self._student._score(episode.turns)
+        record = self._as_text(episode) | {"privileged": privileged, "label": label}
+        for text, turn, told_turn in zip(record["turns"], episode.turns, told.turns, strict=True):
+            text["tokens"] = self.chat.spell(turn.reply)
+            text["pull"] = [round(pull, 3) for pull in (theirs[told_turn] - ours[turn]).nan_to_num().tolist()]
+        folder.append(self.folder / "episodes.jsonl", record)
+
+    def picture(self, title: str, caption: str, **content: Any) -> None:
+        """The method's own part of report.html, in place of any with this title.
+
+        Give `curves` (names of metrics), `text`, or a `table` (rows, of which the first is the header).
+        """
+        file = self.folder / "picture.json"
+        sections = json.loads(file.read_bytes())["sections"] if ranks.RANK == 0 and file.exists() else []
+        by_title = {old["title"]: old for old in sections} | {title: {"title": title, "caption": caption, **content}}
+        folder.write(file, json.dumps({"format": folder.FORMAT, "sections": [*by_title.values()]}))
 
     def sample_tasks(self, split: str, count: int) -> list[str]:
         """The same tasks whatever the seed, so that runs can be compared."""
@@ -212,9 +267,8 @@ class Run:
             if alone := {split: f["no_memory"]["success"] for split, f in splits.items() if "no_memory" in f}:
                 rates[f"{when}_no_memory"] = alone
         result = {"format": folder.FORMAT, **rates, "updates": self.cfg.updates, **own, "details": details}
-        if self._evaluations:  # there are none if the method ended before `updates`
-            self._draw()
         folder.write(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
+        self._draw()
         for split, final in details["final"].items():
             before = details["before"][split]
             ranks.say(
@@ -226,9 +280,29 @@ class Run:
                     f"{split}, with no memory: success {before['no_memory']['success']:.1%} -> {alone['success']:.1%}. "
                     f"An episode now takes {alone['steps']:.1f} steps, and {final['steps']:.1f} with memory."
                 )
-        curve = f", and the curve in {self.folder / 'curve.png'}" if self._evaluations else ""
-        ranks.say(f"The result is in {self.folder / 'result.json'}{curve}.")
+        curve = f", the curve in {self.folder / 'curve.png'}," if self._evaluations else ""
+        ranks.say(f"The result is in {self.folder / 'result.json'}{curve} and more in {self.folder / 'report.html'}.")
         ranks.barrier()
+
+    def _save(self) -> None:
+        assert self._unsaved
+        stopping.take_your_time()
+        checkpoint.save(self.folder / "checkpoint", self._unsaved[0], self._student)
+        self._unsaved = None
+
+    def _where(self) -> str:
+        return f"after update {update}" if (update := self.saved_update()) else "from the first update"
+
+    def _new_faults(self) -> int:
+        before, self._counted_faults = self._counted_faults, self._player.faults
+        return self._counted_faults - before
+
+    def _as_text(self, episode: Episode) -> dict[str, Any]:
+        turns = [
+            {"reply": turn.text, "observation": turn.observation, "valid": turn.valid, "mistake": turn.mistake}
+            for turn in episode.turns
+        ]
+        return {"update": self._update, **vars(episode), "turns": turns}
 
     def _is_due(self, update: int, every: int) -> bool:
         return update in (0, self.cfg.updates) or (every > 0 and update % every == 0)
@@ -238,6 +312,7 @@ class Run:
         if update in self._evaluations or not self._is_due(update, cfg.eval_every):
             return
         splits = self._evaluations[update] = {}
+        self._new_faults()  # any from before the first update are not this evaluation's
         for split in self.splits:
             if split == "train" or not (tasks := self.sample_tasks(split, cfg.eval_tasks)):
                 continue
@@ -245,6 +320,7 @@ class Run:
             splits[split] = self._figures(flatten(groups))
             if self._stream:
                 splits[split] = self._evaluate_streams(self._stream, tasks) | {"no_memory": splits[split]}
+            self._health.check_context(splits[split])
             if self._trackers:
                 self._trackers.log(update, splits[split], f"{split}/")
         folder.append(self.folder / "evaluations.jsonl", {"update": update, "splits": splits})
@@ -261,12 +337,15 @@ class Run:
         return self._figures(flatten(list(passes))) | totals | {"along_stream": along}
 
     def _figures(self, episodes: list[Episode]) -> dict[str, Any]:
+        if not (episodes := without_faults(episodes)):
+            raise stopping.RunFault("The environment broke in every episode of an evaluation. See above.")
         wins, by_type = Counter[str](), dict[str, list[Episode]]()
         for episode in episodes:
             wins[episode.task] += episode.success
             by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
         return summarize(episodes) | {
             "episodes": len(episodes),
+            "env_faults": self._new_faults(),
             "tasks": len(wins),
             "steps": len(turns_of(episodes)) / len(episodes),
             "tasks_by_wins": [[*wins.values()].count(count) for count in range(self.cfg.eval_samples + 1)],
@@ -275,8 +354,14 @@ class Run:
         }
 
     def _draw(self) -> None:
-        if ranks.RANK == 0:
+        if ranks.RANK == 0 and self._evaluations:  # there are none if the method ended before `updates`
             charts.draw_curve(self.folder)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self._refreshed = time.monotonic()
+        if ranks.RANK == 0:
+            report.write(self.folder)
 
 
 def in_epochs(items: list[_Item], step: int, count: int, seed: str) -> list[_Item]:
@@ -293,6 +378,9 @@ def _settle(cfg: Settings) -> None:
         cfg.env = str(Path(cfg.env).resolve())
     elif cfg.env.isidentifier():
         cfg.env = cfg.env.lower()
+    for_tiny_models = cfg.env in ("chores", "mix", "passcode") or cfg.env.endswith(".py")
+    if models.shipped_name(cfg.student) and not for_tiny_models:
+        ranks.say("Warning: the tiny models know no English. For this environment, try --student SmolLM2-135M.")
     cfg.precision = "bf16" if models.compute_dtype(cfg) == torch.bfloat16 else "fp32"
     if cfg.engine == "auto":
         cfg.engine = "vllm" if ranks.DEVICE.type == "cuda" and importlib.util.find_spec("vllm") else "transformers"
@@ -301,7 +389,7 @@ def _settle(cfg: Settings) -> None:
     wanted = [(cfg.engine == "vllm", "vllm", "vllm"), (cfg.lora_rank, "peft", "lora"), (cfg.wandb, "wandb", "wandb")]
     for needed, package, extra in [*wanted, (cfg.tensorboard, "tensorboard", "tensorboard")]:
         if needed:
-            models.require_extra(package, extra)
+            require_packages(extra, package)
 
 
 def _shuffled(tasks: list[str], seed: str) -> list[str]:

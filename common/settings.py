@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from common import ranks
+from common import ranks, stopping
 from envs import UsageError
 
 TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver")  # the lab's, which are shipped
@@ -59,6 +59,7 @@ class Settings:
     vllm_memory: float = 0.55  # the share of a GPU that vLLM takes while it is awake
     parallel_episodes: int = 64  # at most this many at once on one rank
     env_workers: int | None = None  # processes a rank for an isolated environment (default: by the cores, up to 8)
+    env_timeout: float = 600  # seconds that such a process may take for one step, before it is replaced
     wandb: str | None = None  # also log to this Weights & Biases project
     tensorboard: bool = False  # also log to the run folder's tensorboard/
 
@@ -68,6 +69,7 @@ class Settings:
         self.at_least(1, "tasks_per_update", "group_size", "max_turns", "max_new_tokens", "minibatch_turns")
         self.at_least(1, "eval_samples", "micro_batch_tokens", "parallel_episodes", "env_workers")
         self.at_least(0.01, "temperature")  # vLLM silently raises a lower one
+        require(0 < self.env_timeout <= 1e6, f"--env_timeout must be above 0 and at most 1e6, not {self.env_timeout}.")
         require(not 0 < self.eval_temperature < 0.01, "--eval_temperature must be 0, or at least 0.01.")
         require(0 < self.lr < math.inf, f"--lr must be above 0, not {self.lr}.")
         require(self.max_grad_norm > 0, f"--max_grad_norm must be above 0, not {self.max_grad_norm}.")
@@ -92,18 +94,25 @@ def require(condition: object, message: str) -> None:
 def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = None) -> _S:
     """Read the command line. With a tiny student, the values in `laptop` replace the dataclass's defaults."""
     settings = _read(kind, {}, arguments)
-    if settings["student"].lower() in TINY_MODELS:
-        settings = _read(kind, laptop, arguments)
-    return kind(**settings)
+    defaults = laptop if settings["student"].lower() in TINY_MODELS else {}
+    if _read(kind, defaults, arguments)["env"].lower() != defaults.get("env", kind.env):
+        defaults = defaults | {"env_args": {}, "max_turns": None}  # these two were meant for the default environment
+    return kind(**_read(kind, defaults, arguments))
 
 
 def main(train: Callable[[_S], None], kind: type[_S], laptop: dict[str, Any]) -> None:
-    """Run a script. Bad input ends in a message; any other error keeps its traceback."""
+    """Run a script. Bad input, a fault or a signal ends in a message; any other error keeps its traceback."""
     try:
+        stopping.end_with_launcher()
         train(parse(kind, laptop))
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         ranks.abort(2)
+    except stopping.RunFault as error:
+        print(f"error: {error}", file=sys.stderr)
+        ranks.abort(1)
+    except stopping.Interrupted as stop:
+        ranks.abort(128 + stop.number)
     except Exception:
         if ranks.SIZE == 1:
             raise

@@ -65,7 +65,7 @@ class Skills:
             if told <= blind:
                 ranks.say(
                     "Warning: the skills do not help, so the teacher is no better than the student. Write better "
-                    "ones, see that --max_context leaves room for them, or start from a model that can follow them "
+                    "ones, see that --max_context leaves room for them, or give a --student that can follow them "
                     "(python -m baselines.sft --skills true)."
                 )
         return {"success_with_skills": check.with_skills, "success_without_skills": check.without_skills}

@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from common import folder, models, ranks
+from common import folder, models, ranks, stopping
 from common.settings import Settings, require
 
 
@@ -35,7 +35,12 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
         f"The result is kept in {out} and reused."
     )
     flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in (settings | {"out": str(out)}).items()]
-    status = subprocess.run([sys.executable, "-m", module, *flags], env=_environment()).returncode
+    stage = subprocess.Popen([sys.executable, "-m", module, *flags], env=_environment())
+    try:
+        status = stage.wait()
+    finally:  # after a signal to this process, the stage stops too, and saves first
+        stage.terminate()
+        stage.wait()
     finished = status == 0 or (out / "result.json").is_file()
     require(finished, f"The stage in {out} ended with status {status}. The same command continues it.")
     ranks.barrier()
@@ -44,7 +49,7 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
 
 def _environment() -> dict[str, str]:
     """The same ranks and imports, but another meeting place than torchrun's, which this process group is using."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), stopping.PARENT_VARIABLE: str(os.getpid())}
     if ranks.SIZE > 1:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

@@ -12,7 +12,7 @@ from common import folder, models, ranks
 from common.records import digest
 from common.run import Run
 from common.settings import require
-from envs import UsageError
+from envs import UsageError, require_packages
 
 _T = TypeVar("_T")
 _TRIES = 3  # for a reply that can be used
@@ -33,7 +33,7 @@ class Writer:
         self._name = self.identity = name
         self._files = [path / "answers.jsonl" for path in (reuse, run.folder) if path]
         if url:
-            models.require_extra("openai", "openai")
+            require_packages("openai", "openai")
             require(url.lower().startswith(("http://", "https://")), f"{url} must begin with http:// or https://.")
             require(name != "student", f"Name the model that {url} serves.")
             self._answer = self._from_endpoint
@@ -101,6 +101,9 @@ class Writer:
         client = openai.OpenAI(base_url=self._url, api_key=key, timeout=self._timeout, max_retries=_RETRIES)
         failures, refusals = list[str](), list[str]()
 
+        def without_key(answer: object) -> str:
+            return str(answer).replace(key, "[key]") if len(key) >= 8 else str(answer)  # a server may repeat it
+
         def request(prompt: str) -> str | None:
             for _ in range(0 if failures else _TRIES):
                 try:
@@ -108,12 +111,12 @@ class Writer:
                     answer = client.chat.completions.create(
                         model=self._name, messages=messages, max_completion_tokens=self._tokens
                     )
-                    return "" + (answer.choices[0].message.content or "")
+                    return without_key("" + (answer.choices[0].message.content or ""))
                 except openai.BadRequestError as error:  # such as one prompt that is too long
-                    refusals.append(str(error))
+                    refusals.append(without_key(error))
                     return None
                 except openai.OpenAIError as error:
-                    failures.append(str(error))
+                    failures.append(without_key(error))
                     return None
                 except (ValueError, AttributeError, LookupError, TypeError):
                     continue  # the client does not check what it is sent

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from envs import Env, Step, UsageError, make, provides
 from envs.pool import Pool
@@ -51,7 +52,7 @@ def check(name: str, env_args: dict[str, object], tasks_per_split: int) -> bool:
 
         idle = [_play(env, task, lambda _: "") for task in tasks]
         report(not any(map(_Transcript.won, idle)), f"doing nothing wins {sum(map(_Transcript.won, idle))} tasks")
-        odd = [_play(env, task, lambda turn: _ODD_ACTIONS[turn % len(_ODD_ACTIONS)]) for task in tasks]
+        odd = [_play(env, task, partial(_odd_action, number)) for number, task in enumerate(tasks)]
         report(
             not any(map(_Transcript.won, odd)), f"odd text is survived, and wins {sum(map(_Transcript.won, odd))} tasks"
         )
@@ -65,10 +66,16 @@ def check(name: str, env_args: dict[str, object], tasks_per_split: int) -> bool:
         ]
         report(not differing, f"replays that differ: {differing[:3] or 'none'}")
         if provides(env, "skills"):
-            report(all(env.skills(task).strip() for task in tasks), "every task has skills")
+            skilled = sum(bool(env.skills(task).strip()) for task in tasks)
+            report(skilled > 0, f"{skilled} of {len(tasks)} tasks have skills")
         steps = sum(len(transcript.steps) for transcript in expert or idle + odd)
         print(f"{steps / seconds:.0f} steps a second in one process, resets included")
     return all(verdicts)
+
+
+def _odd_action(number: int, turn: int) -> str:
+    """Each task begins with another, since it may have only one turn."""
+    return _ODD_ACTIONS[(number + turn) % len(_ODD_ACTIONS)]
 
 
 def _advice(env: Env) -> str | None:

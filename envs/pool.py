@@ -1,33 +1,49 @@
 """Many episodes of one environment at once: in this process or, if it is `isolated`, in worker processes."""
 
+import atexit
 import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 from envs import Env, UsageError, make
 
+_Request = tuple[int, str, tuple[str, ...]]  # slot, method, arguments
+_TIME_TO_CLOSE = 5  # seconds for a worker to release what it holds, before it is killed
+
+
+class EnvFault(RuntimeError):
+    """The environment raised, hung or died. That episode is lost, and its slot is ready for the next."""
+
 
 class Pool:
     """Numbered slots, each with an instance of the environment that is made on first use and then reused."""
 
-    def __init__(self, name: str, env_args: dict[str, Any], workers: int, isolated: bool = False) -> None:
+    def __init__(
+        self, name: str, env_args: dict[str, Any], workers: int, isolated: bool = False, timeout: float | None = None
+    ) -> None:
         self.env = make(name, env_args)  # for all that needs no episode: splits, instructions, parsing
         self._isolated, self._worker_count = isolated or self.env.isolated, workers
         self._instances: dict[int, Env] = defaultdict(lambda: make(name, env_args))
-        self._workers: dict[int, _Worker] = defaultdict(lambda: _Worker(name, env_args))
+        self._workers: dict[int, _Worker] = defaultdict(lambda: _Worker(name, env_args, timeout))
 
     def call(self, slot: int, method: str, *arguments: str) -> Future[Any]:
         if self._isolated:
-            return self._workers[slot % self._worker_count].call(slot, method, arguments)
+            return self._workers[slot % self._worker_count].call((slot, method, arguments))
         future: Future[Any] = Future()
-        future.set_result(getattr(self._instances[slot], method)(*arguments))
+        if isinstance(answer := _answer(self._instances, (slot, method, arguments)), Exception):
+            future.set_exception(answer)
+        else:
+            future.set_result(answer)
         return future
 
     def wait(self, seconds: float) -> None:
@@ -35,70 +51,128 @@ class Pool:
         wait([worker.newest for worker in self._workers.values()], seconds)
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.close()
+        with ThreadPoolExecutor(self._worker_count) as together:
+            list(together.map(_Worker.close, self._workers.values()))
         for env in (*self._instances.values(), self.env):
             env.close()
 
 
 class _Worker:
-    """A new interpreter: a fork is unsafe once CUDA runs, and multiprocessing's spawn would import torch again."""
+    """A process that is replaced after any fault. The other episodes in it are restored by replaying their calls."""
 
-    def __init__(self, name: str, env_args: dict[str, Any]) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-m", "envs.pool", str(theirs.fileno())]
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment)
-        self._connection.send((name, env_args))
+    def __init__(self, name: str, env_args: dict[str, Any], timeout: float | None) -> None:
+        self._environment, self._timeout = (name, env_args), timeout
+        self._calls: dict[int, list[tuple[_Request, Any]]] = defaultdict(list)  # by slot, since its reset, with answers
+        self._lost: set[int] = set()  # slots whose episodes the present process has not seen
+        self._closed, self._changing = False, threading.Lock()
         self._thread = ThreadPoolExecutor(1)  # waits for the answers, so that sampling goes on meanwhile
+        self._start()
 
-    def call(self, *request: object) -> Future[Any]:
+    def call(self, request: _Request) -> Future[Any]:
         self.newest = self._thread.submit(self._ask, request)  # calls are answered in order
         return self.newest
 
     def close(self) -> None:
-        self._process.terminate()
-        try:
-            self._process.wait(5)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        with self._changing:
+            self._closed = True
+            self._stop()
+        self._thread.shutdown()
         self._connection.close()
 
-    def _ask(self, request: object) -> Any:
+    def _start(self) -> None:
+        """A new interpreter: a fork is unsafe once CUDA runs, and multiprocessing's spawn would import torch again."""
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-m", "envs.pool", str(theirs.fileno()), str(os.getpid())]
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            # In a session of its own, Ctrl-C does not reach it, and all that it starts can be ended with it.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment, start_new_session=True
+            )
+        self._connection.send(self._environment)
+
+    def _stop(self) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_TIME_TO_CLOSE)
+        with suppress(ProcessLookupError, PermissionError):  # nothing is left, which macOS reports as the second
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _ask(self, request: _Request) -> Any:
+        slot, method, _ = request
+        if method == "reset":
+            self._calls[slot] = []
+        if slot in self._lost:
+            self._lost.remove(slot)
+            if any(self._exchange(earlier) != answer for earlier, answer in self._calls[slot]):
+                raise EnvFault("Its worker was replaced, and the episode went otherwise when it was replayed.")
+        self._calls[slot].append((request, answer := self._exchange(request)))
+        return answer
+
+    def _exchange(self, request: _Request) -> Any:
         try:
             self._connection.send(request)
-            answer = self._connection.recv()
-        except (EOFError, ConnectionError):
-            raise RuntimeError(f"An environment worker died with status {self._process.wait()}.") from None
+            in_time = self._connection.poll(self._timeout)
+            late = f"Its worker gave no answer to `{request[1]}` within the --env_timeout of {self._timeout} seconds."
+            answer = self._connection.recv() if in_time else EnvFault(late)
+        except (EOFError, OSError):
+            answer = EnvFault(f"Its worker died with status {self._process.wait()}.")
+        if isinstance(answer, EnvFault):
+            with self._changing:
+                if not self._closed:
+                    self._stop()
+                    self._connection.close()
+                    self._lost = set(self._calls)
+                    self._start()
         if isinstance(answer, Exception):
             raise answer
         return answer
 
 
-def _serve(connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the trainer ends its workers
+def _answer(instances: dict[int, Env], request: _Request) -> Any:
+    """The result of a call, or the error to raise for it. An instance that raised is not used again."""
+    slot, method, arguments = request
+    try:
+        return getattr(instances[slot], method)(*arguments)
+    except UsageError as error:
+        return error
+    except Exception:
+        fault = EnvFault(f"It raised:\n{traceback.format_exc()}")
+    with suppress(Exception):  # it is broken, or was never made
+        instances.pop(slot).close()
+    return fault
+
+
+def _end_with(trainer: int) -> None:
+    """Do not outlive a trainer that was killed, even in the middle of a call that hangs."""
+    while os.getppid() == trainer:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_TIME_TO_CLOSE)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _serve(connection: Connection, trainer: int) -> None:
+    os.set_inheritable(connection.fileno(), False)  # a child that held it would hide this process's death
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    name, env_args = connection.recv()
+    atexit.register(os.killpg, 0, signal.SIGKILL)  # last of all: whatever the environment has left running
+    threading.Thread(target=_end_with, args=[trainer], daemon=True).start()
     instances: dict[int, Env] = defaultdict(lambda: make(name, env_args))
     try:
+        name, env_args = connection.recv()
         while True:
-            slot, method, arguments = connection.recv()
-            try:
-                answer = getattr(instances[slot], method)(*arguments)
-            except UsageError as error:
-                answer = error
-            except Exception:
-                answer = RuntimeError(f"The environment failed in its worker:\n{traceback.format_exc()}")
-            connection.send(answer)
+            connection.send(_answer(instances, connection.recv()))
     except (EOFError, ConnectionError):
-        pass  # the trainer is gone, perhaps killed: do not outlive it
+        pass  # the trainer is gone
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for env in instances.values():
             env.close()
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    from envs import pool  # under its own name, so that the trainer can unpickle its errors
+
+    pool._serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

@@ -50,6 +50,16 @@ def any_attention(request, monkeypatch):
     monkeypatch.setattr("common.attention._KEY_COST", 0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--grid", action="store_true", help="run whole grids of cases, and not only their diagonals")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--grid"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("grid")])
+        items[:] = [item for item in items if not item.get_closest_marker("grid")]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -38,7 +38,7 @@ def test_the_docs_show_the_present_budget():
 
 def test_every_training_command_parses(monkeypatch):
     monkeypatch.chdir(ROOT)
-    pages = [ROOT / "README.md", *ROOT.glob("*.py"), *ROOT.glob("docs/*.md"), *ROOT.glob("baselines/*.py")]
+    pages = [ROOT / "README.md", *ROOT.glob("*.py"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("baselines/*.py")]
     text = "\n".join(page.read_text() for page in pages).replace("\\\n", "")
     commands = re.findall(rf"^ *(?:python|torchrun --nproc_per_node \d) ({'|'.join(SCRIPTS)})(.*)$", text, re.MULTILINE)
     assert len(commands) > 10

@@ -223,7 +223,7 @@ def naive_gradient(student, teacher, samples, loss):
 
     total = 0
     for pairs in samples:
-        for episode, told in pairs:
+        for episode, told, _ in pairs:
             q = torch.cat([logprobs(student, turn) for turn in episode.turns])
             p = torch.cat([logprobs(teacher, turn) for turn in told.turns]).detach()
             jsd = ((p * (2 * p / (p + q)).log() + q * (2 * q / (p + q)).log()) / 2).clamp(max=0.05)
@@ -246,7 +246,7 @@ def test_hindsight_reaches_the_teacher_alone_and_yields_a_gradient(one_update, s
     run, samples, gradient, drawn = one_update
     cfg, _, memory, _, _, decisions, _ = drawn[role]
     assert len(samples[role]) == EVOLVES["tasks_per_update"]
-    for (episode, told), (subject, hindsight) in zip(samples[role], decisions, strict=True):
+    for (episode, told, _), (subject, hindsight) in zip(samples[role], decisions, strict=True):
         hindsight = hindsight or evolver.maintain_hindsight(cfg, memory.copy(subject.snapshot))
         for ours, theirs in zip(episode.turns, told.turns, strict=True):
             assert ours.reply == theirs.reply and any(mark in hindsight for mark in HINDSIGHT)

@@ -12,6 +12,7 @@ from pytest import approx
 from support import ROOT, SMALL, flags, launch, lines, make_model, make_tokenizer, plain_model
 
 import gats
+import opd_evolver
 from baselines import grpo, sft
 from common import folder
 from common.episodes import wilson_interval
@@ -132,6 +133,24 @@ def test_continuing_with_other_settings_is_refused_by_name(settings, student, tm
     sft.train(sft.Config(**clone))
     with pytest.raises(UsageError, match="--updates was 2 and is now 3"):  # its learning rate depends on --updates
         sft.train(sft.Config(**clone | {"updates": 3}))
+
+
+def test_continuing_with_other_tasks_is_refused(settings, tmp_path):
+    (env := tmp_path / "mine.py").write_text(Path(settings["env"]).read_text())
+    gats.train(gats.Config(**settings | {"env": str(env)}))
+    env.write_text(env.read_text().replace("range(10)", "range(9)"))
+    assert "tasks of" in launch(["gats.py", *flags(**settings | {"env": env})], status=2)
+
+
+def test_another_environment_brings_its_own_arguments_and_turn_limit():
+    def read(*arguments):
+        cfg = parse(opd_evolver.Config, opd_evolver.LAPTOP, list(arguments))
+        return cfg.env_args, cfg.max_turns
+
+    assert read() == read("--env", "Chores") == ({"mistakes": 6}, None)
+    assert read("--student", "Qwen3-4B") == ({}, 40)
+    assert read("--env", "webshop") == read("--env", "webshop", "--student", "Qwen3-4B") == ({}, None)
+    assert read("--env", "webshop", "--max_turns", "40") == ({}, 40)
 
 
 def test_an_edited_script_is_kept_beside_the_new_one(settings, tmp_path, monkeypatch, capsys):

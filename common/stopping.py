@@ -1,0 +1,130 @@
+"""How a run ends early: on Ctrl-C or SIGTERM, on a fault, and when another of its processes is gone."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from common import ranks
+
+PARENT_VARIABLE = "CLEANOPD_PARENT"  # the process that a stage must not outlive
+_GRACE = 20  # seconds to reach a point where the run can save; torchrun and Slurm kill after 30
+_BEAT = 0.5  # seconds
+_SILENCE = timedelta(minutes=10)  # after which a rank counts as gone, though its connections are open
+
+_received: list[int] = []  # the signals so far
+
+
+class RunFault(Exception):
+    """The run cannot go on, through no bug of the method's. Scripts print the message without a traceback."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """`together` says that all ranks raise it at the same point, so that they can still save."""
+
+    def __init__(self, number: int, together: bool = False) -> None:
+        self.number, self.together = number, together
+
+
+def requested() -> int | None:
+    """The signal that asked for a stop, if any did."""
+    return _received[0] if _received else None
+
+
+def check() -> None:
+    """A point where the run can stop, if any rank was asked to. All ranks must call it."""
+    if numbers := [number for received in ranks.gather(_received) for number in received]:
+        _received[:] = numbers[:1]
+        raise Interrupted(numbers[0], together=True)
+
+
+def take_your_time() -> None:
+    """The run is saving, which no deadline should cut short."""
+    if _received:
+        signal.alarm(0)
+
+
+@contextmanager
+def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
+    """Stop at once, or with unsaved work at the next `check`. A second Ctrl-C does not wait."""
+
+    def handle(number: int, _: object) -> None:
+        if _received and number == signal.SIGTERM:
+            return  # a launcher passes on what this process has already been sent
+        _received.append(number)
+        if len(_received) > 1 or not has_unsaved_work():
+            raise Interrupted(_received[0])
+        signal.signal(signal.SIGALRM, handle)
+        signal.alarm(_GRACE)
+
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        take_your_time()
+        _received.clear()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def end_with_launcher() -> None:
+    """A rank would go on after torchrun was killed, and a stage after its run was, and keep the folder locked."""
+    if not (parent := int(os.environ.get(PARENT_VARIABLE) or os.getppid() * dist.is_torchelastic_launched())):
+        return
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun may have gone while torch was imported
+        try:
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60).close()
+        except ConnectionRefusedError:
+            _leave("the process that started it is gone")
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_BEAT)
+        _leave("the process that started it is gone")
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_other_ranks() -> Callable[[], None]:
+    """Exit when any rank dies. Returns a function that ends the watch, which all ranks must call.
+
+    A rank can play for an hour without a collective, and NCCL can wait for a dead one until its timeout. So a thread
+    keeps up a small collective of its own over TCP, which fails as soon as a connection closes.
+    """
+    if ranks.SIZE == 1:
+        return lambda: None
+    group, done = dist.new_group(backend="gloo", timeout=_SILENCE), threading.Event()
+
+    def watch() -> None:
+        finished = torch.zeros(1, device="cpu")
+        try:
+            while finished.item() < ranks.SIZE:
+                dist.all_reduce(finished.fill_(done.wait(_BEAT)), group=group)
+        except RuntimeError:
+            time.sleep(10)  # if this rank is ending too, it should say why and clean up
+            _leave("another rank has died")
+
+    def stop() -> None:
+        done.set()
+        thread.join()
+        dist.destroy_process_group(group)
+
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    return stop
+
+
+def _leave(cause: str) -> NoReturn:
+    try:
+        print(f"error: rank {ranks.RANK} ends, since {cause}. The same command continues the run.", file=sys.stderr)
+    finally:  # nobody may be left to read it
+        os._exit(1)
