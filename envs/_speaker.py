@@ -92,26 +92,33 @@ def _ask_endpoint(model: str, url: str, messages: Messages) -> str:
     """A fault of the endpoint is a `UsageError`, which ends the run. One of this conversation alone is not."""
     import openai
 
-    key = os.environ.get("OPENAI_API_KEY") or "none"
+    client = _client(url)
     options, mend = {"temperature": 0}, "Check the URL, the model's name and OPENAI_API_KEY."
     fault: Exception
-    with openai.OpenAI(base_url=url, api_key=key, timeout=_TIMEOUT, max_retries=_RETRIES) as client:
-        for _ in range(_TRIES):
-            try:
-                answer = client.chat.completions.create(model=model, messages=messages, **options)
-                if reply := _without_reasoning(answer.choices[0].message.content or ""):
-                    return reply
-                fault = RuntimeError(f"The replies of {model} at {url} are empty.")
-            except openai.BadRequestError as error:
-                fault = RuntimeError(f"{url} refused a conversation: {str(error)[:300]}")
-                if not (options and "temperature" in str(error)):
-                    break
-                options = {}  # some reasoning models accept only their default
-            except openai.OpenAIError as error:
-                raise UsageError(f"{url} failed: {str(error)[:300]}\n{mend}") from None
-            except (ValueError, AttributeError, LookupError, TypeError):  # the client does not check what it is sent
-                fault = UsageError(f"The replies of {url} are not chat completions.\n{mend}")
+    for _ in range(_TRIES):
+        try:
+            answer = client.chat.completions.create(model=model, messages=messages, **options)
+            if reply := _without_reasoning(answer.choices[0].message.content or ""):
+                return reply
+            fault = RuntimeError(f"The replies of {model} at {url} are empty.")
+        except openai.BadRequestError as error:
+            fault = RuntimeError(f"{url} refused a conversation: {str(error)[:300]}")
+            if not (options and "temperature" in str(error)):
+                break
+            options = {}  # some reasoning models accept only their default
+        except openai.OpenAIError as error:
+            raise UsageError(f"{url} failed: {str(error)[:300]}\n{mend}") from None
+        except (ValueError, AttributeError, LookupError, TypeError):  # the client does not check what it is sent
+            fault = UsageError(f"The replies of {url} are not chat completions.\n{mend}")
     raise fault
+
+
+@cache
+def _client(url: str) -> Any:
+    import openai
+
+    key = os.environ.get("OPENAI_API_KEY") or "none"
+    return openai.OpenAI(base_url=url, api_key=key, timeout=_TIMEOUT, max_retries=_RETRIES)
 
 
 def _ask_local(name: str, messages: Messages) -> str:

@@ -46,6 +46,7 @@ def serving(answer):
             yield state
         finally:
             http.shutdown()
+            _speaker._client.cache_clear()  # another test's server may get this port
 
 
 @pytest.fixture(autouse=True)

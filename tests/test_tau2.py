@@ -1,11 +1,13 @@
 """envs/tau2_retail.py on a stand-in for the makers' package, with a scripted customer and judge on loopback.
 
 The real package comes only from GitHub and needs Python 3.12. The stand-in has its interface, and a shop of our own.
+Where the real one is installed, `python tests/test_tau2.py` prints the table of docs/envs/tau2.md.
 """
 
 import json
 import os
 import sys
+import tempfile
 
 import pytest
 from test_speaker import record, serving  # noqa: F401
@@ -277,3 +279,27 @@ def test_a_wrong_package_or_missing_data_is_named(package, server, lost, message
     (package / lost).rename(package / "lost")
     with pytest.raises(UsageError, match=message):
         make("tau2_retail", server.arguments)
+
+
+def table_of_the_real_tasks():
+    def answer(request):
+        if len(request["messages"]) == 1:
+            return "yes" if "all that our policy allows" in request["messages"][0]["content"] else "no"
+        return "###STOP###" if "that all?" in request["messages"][-1]["content"] else "Hello."
+
+    with serving(answer) as server, tempfile.TemporaryDirectory() as folder:
+        os.environ.update(CLEANOPD_REPLIES=folder, OPENAI_API_KEY="none", no_proxy="127.0.0.1")
+        env = make("tau2_retail", {"customer": "scripted", "customer_url": server.url})
+        for agent, act in {"expert": env.expert, "no tool": lambda: "Is that all?", "empty": lambda: ""}.items():
+            for split, tasks in env.splits().items():
+                matches = wins = 0
+                for name in tasks:
+                    env.reset(name)
+                    while not (step := env.step(act())).done:
+                        pass
+                    matches, wins = matches + int(step.score), wins + step.success
+                print(f"{agent}, {split}: of {len(tasks)} tasks, {matches} pass the database check and {wins} succeed")
+
+
+if __name__ == "__main__":
+    table_of_the_real_tasks()
