@@ -21,6 +21,8 @@ FAULTS = {  # by name: a status and a body
     "limited": (429, '{"error": {"message": "Slow down."}}'),
     "broken": (500, "{}"),
     "locked": (401, '{"error": {"message": "Wrong key."}}'),
+    "echo": (200, completion("You sent a-test-key.")),
+    "telltale": (401, '{"error": {"message": "a-test-key is wrong."}}'),
     "too long": (400, '{"error": {"message": "Too long."}}'),
     "empty": (200, completion("  ")),
     "null": (200, completion(None)),
@@ -108,6 +110,14 @@ def test_a_lasting_fault_ends_with_its_cause_and_keeps_every_answer(server, tmp_
     assert ask(server, tmp_path, prompts) == [prompt.upper() for prompt in prompts]
     assert sorted(prompt for prompt in server.asked if prompt != "p10") == sorted(set(prompts) - {"p10"})
     assert len(lines(tmp_path / "answers.jsonl")) == 40
+
+
+def test_a_key_that_the_server_repeats_is_neither_stored_nor_shown(server, tmp_path):
+    server.plan = {"a": ["echo"], "b": ["telltale"]}
+    assert ask(server, tmp_path, ["a"]) == ["You sent [key]."]
+    with pytest.raises(UsageError, match=r"\[key\] is wrong"):
+        ask(server, tmp_path, ["b"])
+    assert "a-test-key" not in (tmp_path / "answers.jsonl").read_text()
 
 
 def test_a_run_is_written_for_and_judged_by_an_endpoint(server, student, tmp_path):

@@ -1,0 +1,59 @@
+"""What each method hands to report.html."""
+
+import json
+
+import pytest
+import torch
+from pytest import approx
+from roles import EVOLVES, meaningful_replies
+from support import HINTS, RESCUES, SMALL, lines, make_tokenizer, naive_logprobs, plain_model
+
+import gats
+import opd_evolver
+import ovcsd
+import pi_selection
+from common.chat import Chat
+from common.run import Run
+
+
+@pytest.mark.parametrize("method", [gats, ovcsd, pi_selection, opd_evolver], ids=lambda method: method.__name__)
+def test_the_pull_is_the_teachers_log_probability_less_the_students(
+    method, student, teacher, speller, tmp_path, monkeypatch
+):
+    settings, title = {
+        gats: (SMALL | {"student": student, "teacher": teacher, "teacher_score": 1.0}, "The schedule"),
+        ovcsd: (RESCUES | {"student": speller}, "The first tree"),
+        pi_selection: (HINTS | {"student": student}, "Scores of hints"),
+        opd_evolver: (EVOLVES | {"student": student}, "The memory"),
+    }[method]
+    calls, show = [], Run.show
+    monkeypatch.setattr(Run, "show", lambda *given: calls.append(given[1:]) or show(*given))
+    with meaningful_replies():
+        method.train(method.Config(**settings | {"updates": 1, "out": str(tmp_path)}))
+
+    shown = [line for line in lines(tmp_path / "episodes.jsonl") if "privileged" in line]
+    ours, theirs = plain_model(settings["student"]), plain_model(settings.get("teacher", settings["student"]))
+    decode, heat = make_tokenizer().decode, settings["temperature"]
+    assert len(shown) == len(calls) >= (3 if method is opd_evolver else 1)
+    for line, (episode, _, *rest) in zip(shown, calls, strict=True):
+        for text, turn, told in zip(line["turns"], episode.turns, (rest or [episode])[0].turns, strict=True):
+            with torch.no_grad():  # the models as they were before the update
+                pull = naive_logprobs(theirs, told, heat) - naive_logprobs(ours, turn, heat)
+            assert text["pull"] == approx(pull.tolist(), abs=2e-3) and pull.abs().max() > 0
+            assert len(text["tokens"]) == len(turn.reply) and line["privileged"] in decode(told.prompt)
+            assert (method is gats) == (line["privileged"] in decode(turn.prompt))  # GATS has none
+    assert [part["title"] for part in json.loads((tmp_path / "picture.json").read_text())["sections"]] == [title]
+    assert title in (tmp_path / "report.html").read_text()
+
+
+def test_a_character_of_several_tokens_stays_whole():
+    chat = Chat(make_tokenizer())
+    assert chat.spell([*chat.encode("he é!"), chat.end_of_reply]) == ["he", " ", "", "é", "!", "<|im_end|>"]
+
+
+def test_the_report_is_rewritten_while_training(settings, monkeypatch):
+    seen = []
+    monkeypatch.setattr("common.run._REFRESH", -1)
+    monkeypatch.setattr("tools.report.write", lambda run: seen.append(len(lines(run / "metrics.jsonl"))))
+    gats.train(gats.Config(**settings | {"updates": 3, "save_every": 0}))
+    assert seen == [1, 2, 3, 3]
