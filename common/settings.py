@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar, get_args, get_type_hints
 from jsonargparse import ArgumentError, ArgumentParser
 
 from common import ranks, stopping
-from envs import UsageError
+from envs import UsageError, _default_settings
 
 TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver")  # the lab's, which are shipped
 
@@ -95,8 +95,9 @@ def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = 
     """Read the command line. With a tiny student, the values in `laptop` replace the dataclass's defaults."""
     settings = _read(kind, {}, arguments)
     defaults = laptop if settings["student"].lower() in TINY_MODELS else {}
-    if _read(kind, defaults, arguments)["env"].lower() != defaults.get("env", kind.env):
-        defaults = defaults | {"env_args": {}, "max_turns": None}  # these two were meant for the default environment
+    if (env := _read(kind, defaults, arguments)["env"]).lower() != defaults.get("env", kind.env):
+        # The script's own were chosen for its default environment. A tiny model has no room for a longer context.
+        defaults = (defaults or _default_settings(env, kind.max_context)) | {"env_args": {}, "max_turns": None}
     return kind(**_read(kind, defaults, arguments))
 
 

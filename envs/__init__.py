@@ -44,6 +44,8 @@ class Env(ABC):
     instructions: str = ""  # stands before the first observation
     max_turns: int = 20  # the caller enforces it, and `--max_turns` overrides it
     isolated: bool = False  # True runs it in worker processes: for slow or thread-unsafe simulators
+    context: int = 0  # tokens that its prompts need: the default of `--max_context` is raised to this
+    whole_history: bool = False  # True makes `--history all` the default: for conversations, which have no other state
 
     @abstractmethod
     def splits(self) -> dict[str, list[str]]:
@@ -91,6 +93,12 @@ def provides(env: Env, method: str) -> bool:
     if isinstance(inner := getattr(env, "wrapped", None), list):
         return all(provides(part, method) for part in inner)
     return provides(inner, method) if isinstance(inner, Env) else getattr(type(env), method) is not getattr(Env, method)
+
+
+def _default_settings(name: str, max_context: int) -> dict[str, Any]:
+    """What an environment changes in a script's defaults."""
+    kind = _find(name) if name.lower() in _BUILT_IN or (name.endswith(".py") and Path(name).is_file()) else Env
+    return {"max_context": max(max_context, kind.context)} | ({"history": "all"} if kind.whole_history else {})
 
 
 def require_packages(extra: str, *packages: str) -> None:

@@ -32,6 +32,7 @@ class MemoryArena(Env):
     """`judge` is a model, here or at `judge_url`. `by_question` makes each question a task of its own."""
 
     instructions = "Answer questions on a research paper, one a turn. Later ones may build on your earlier results."
+    context, whole_history = 32768, True
 
     def __init__(self, judge: str = DEFAULT_MODEL, judge_url: str | None = None, by_question: bool = False) -> None:
         if not isinstance(by_question, bool):

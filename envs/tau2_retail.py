@@ -57,6 +57,7 @@ class Tau2Retail(Env):
     `reasoning` asks for think and action tags."""
 
     max_turns = 100  # the makers allow 200 messages, of which half are the agent's
+    context, whole_history = 16384, True
 
     def __init__(
         self,

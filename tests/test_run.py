@@ -153,6 +153,16 @@ def test_another_environment_brings_its_own_arguments_and_turn_limit():
     assert read("--env", "webshop", "--max_turns", "40") == ({}, 40)
 
 
+def test_an_environment_can_ask_for_a_longer_context_and_the_whole_history():
+    def read(method, *arguments):
+        cfg = parse(method.Config, method.LAPTOP, ["--student", "Qwen3-4B", *arguments])
+        return cfg.max_context, cfg.history
+
+    assert read(gats, "--env", "chores") == (4096, 2) and read(gats, "--env", "tau2_retail") == (16384, "all")
+    assert read(gats, "--env", "webshop") == (8192, 2) and read(opd_evolver, "--env", "webshop") == (16384, 4)
+    assert read(gats, "--env", "tau2_retail", "--max_context", "9000", "--history", "3") == (9000, 3)
+
+
 def test_an_edited_script_is_kept_beside_the_new_one(settings, tmp_path, monkeypatch, capsys):
     gats.train(gats.Config(**settings))
     (tmp_path / "gats.py").write_text("# edited")

@@ -41,6 +41,7 @@ class AppWorld(Env):
 
     instructions = _INSTRUCTIONS
     max_turns = 40
+    context, whole_history = 32768, True
     isolated = True  # a step waits for the server
 
     def __init__(self, seconds: int = 100, characters: int = 10_000, memory_mb: int = 2048) -> None:
