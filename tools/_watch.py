@@ -35,7 +35,8 @@ def watched(
             return future
 
     known = {field.name: settings[field.name] for field in fields(Settings) if field.name in settings}
-    cfg = Settings(**known | {"student": models.resolve(student), "precision": "auto"})
+    known.update(student=models.resolve(student), precision="auto")
+    cfg = Settings(**known)
     with closing(ShownPool(cfg.env, cfg.env_args, 1)) as pool:
         tokenizer = models.load_tokenizer(cfg.student)
         cfg.max_context = min(cfg.max_context, models.context_limit(cfg.student) or cfg.max_context)
