@@ -92,8 +92,7 @@ def begin(folder: Path, cfg: Settings, script: Path, done: int) -> None:
             ranks.say(f"{script.name} was edited since this run began. The earlier copy is kept as {kept}.")
         write(copy, source)
         for name in _LOGS:
-            lines = [json.dumps(line) + "\n" for line in read_lines(folder / name) if line["update"] <= done]
-            write(folder / name, "".join(lines))
+            _take_back(folder / name, done)
     ranks.barrier()
 
 
@@ -150,6 +149,20 @@ def _refuse_secrets(cfg: Settings) -> None:
         )
 
 
+def _take_back(log: Path, done: int) -> None:
+    """Cut a log off after update `done`, and any half line with it. In place, since it can take gigabytes."""
+    with log.open("a+b") as file:
+        file.seek(0)
+        kept, last = 0, b"\n"
+        for line in file:
+            is_half = not line.endswith(b"\n") and not _is_json(line)
+            if is_half or (line.strip() and json.loads(line)["update"] > done):
+                break
+            kept, last = kept + len(line), line
+        file.truncate(kept)
+        file.write(b"" if last.endswith(b"\n") else b"\n")
+
+
 def _remove_if_unused(folder: Path) -> None:
     if os.listdir(folder) == [".lock"]:
         (folder / ".lock").unlink()
@@ -157,7 +170,7 @@ def _remove_if_unused(folder: Path) -> None:
             folder.rmdir()
 
 
-def _is_json(line: str) -> bool:
+def _is_json(line: str | bytes) -> bool:
     try:
         json.loads(line)
     except ValueError:

@@ -159,9 +159,9 @@ def _serve(connection: Connection, trainer: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     atexit.register(os.killpg, 0, signal.SIGKILL)  # last of all: whatever the environment has left running
     threading.Thread(target=_end_with, args=[trainer], daemon=True).start()
+    name, env_args = connection.recv()
     instances: dict[int, Env] = defaultdict(lambda: make(name, env_args))
     try:
-        name, env_args = connection.recv()
         while True:
             connection.send(_answer(instances, connection.recv()))
     except (EOFError, ConnectionError):

@@ -15,10 +15,11 @@ SIZES |= {"eval_tasks": 0, "env_workers": 1, "history": 0}
 METHODS = {
     gats: {"max_turns": 2, "teacher_score": 0.5},
     ovcsd: {"max_turns": 2, "skill_check_tasks": 1, "eval_tasks": 1, "eval_samples": 1},
-    pi_selection: {"train_tasks": 1, "score_rollouts": 1, "utility_rollouts": 0},  # its expert needs all the turns
+    # Its expert needs all the turns. With observations, a hint would take this tokenizer of bytes minutes to score.
+    pi_selection: {"train_tasks": 1, "score_rollouts": 1, "utility_rollouts": 0, "pi": "action"},
     opd_evolver: {"max_turns": 2, "stream_tasks": 2, "maintain_every": 2, "embedder": "words"},
 }
-DIAGONAL = {(gats, "scienceworld"), (ovcsd, "webshop"), (pi_selection, "minihack"), (opd_evolver, "minihack")}
+DIAGONAL = {(gats, "scienceworld"), (ovcsd, "webshop"), (pi_selection, "webshop"), (opd_evolver, "minihack")}
 CASES = [
     pytest.param(method, env, id=f"{method.__name__}-{env}", marks=[pytest.mark.grid] * ((method, env) not in DIAGONAL))
     for method in METHODS

@@ -135,6 +135,16 @@ def test_continuing_with_other_settings_is_refused_by_name(settings, student, tm
         sft.train(sft.Config(**clone | {"updates": 3}))
 
 
+@pytest.mark.parametrize(
+    "tail", [b"", b"\r\n\r\n", b'\n{"upd', b'\n{"update": 3}', b'\n{"update": 3}\n{"update": 4}\n']
+)
+def test_a_log_is_taken_back_to_its_checkpoint(tmp_path, tail):
+    (log := tmp_path / "metrics.jsonl").write_bytes(b'\xef\xbb\xbf{"update": 1}\r\n{"update": 2}' + tail)
+    folder.begin(tmp_path, gats.Config(), Path(gats.__file__), 2)
+    folder.append(log, {"update": "next"})
+    assert [line["update"] for line in folder.read_lines(log)] == [1, 2, "next"]
+
+
 def test_continuing_with_other_tasks_is_refused(settings, tmp_path):
     (env := tmp_path / "mine.py").write_text(Path(settings["env"]).read_text())
     gats.train(gats.Config(**settings | {"env": str(env)}))
