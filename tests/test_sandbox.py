@@ -86,7 +86,7 @@ def assert_only_private_folders_are_writable(mounts):
     writable = [line.split()[1:3] for line in mounts.splitlines() if line.split()[3].startswith("rw")]
     devices = {f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "pts")}
     private = {"/", "/etc", "/usr/local", "/usr/src", "/dev/shm"}
-    assert {path for path, _ in writable} <= {"/proc"} | devices | private
+    assert {path for path, _ in writable} <= {"/dev/.proc"} | devices | private
     assert {kind for path, kind in writable if path in private} == {"tmpfs"}
 
 
@@ -193,6 +193,15 @@ def test_deleting_everything_costs_one_sandbox(play, public):
     )
     assert after.output == (folder / "precious").read_text() == "here"
     assert play("id -un")[0].output == "root\n"
+
+
+def test_a_listing_shows_neither_the_clock_nor_the_machines_processes():
+    with closing(Sandbox()) as sandbox:
+        first = sandbox.run("touch /new; ls -l /").output
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
+            second = sandbox.run("ls -l /").output
+    assert ":" not in first and "new" in first
+    assert [line.split()[:5] for line in first.splitlines()] == [line.split()[:5] for line in second.splitlines()]
 
 
 def test_any_text_is_a_command():

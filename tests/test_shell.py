@@ -28,7 +28,7 @@ BASH = [
     ("Enter the old folder", "cd /work/old"),
     ("Make a folder", "mkdir /work/new"),
     ("Fetch a page", "curl --version"),
-    ("List and hash", "ls -l --full-time /work; md5sum /z.tgz"),
+    ("List and hash", "ls -l --full-time /work; md5sum /z.tgz; stat -c %x /work/a.txt"),
     ("Print a.txt", "cat /work/a.txt"),
 ]
 FLAG = "picoCTF{Own_fl4g}"
@@ -208,6 +208,7 @@ def test_dates_and_archives_repeat(own):
     first, second = (play(env, "fs1-8", BASH[8][1], "tar -tvf /z.tgz") for _ in range(2))
     assert first == second
     assert all("2023-06-01" in step.observation for step in first)
+    assert outcome(env, "fs1-8", BASH[8][1]) == (True, 1)
 
 
 @pytest.mark.parametrize(

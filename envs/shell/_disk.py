@@ -9,9 +9,11 @@ import os
 import sys
 
 ROOT = "/tmp/root"  # in the new namespace only, like everything under /tmp here
+# /proc is a link to this. Its own link count is the number of the machine's processes, which `ls -l /` would show.
+PROC = "/dev/.proc"
 # Of the system's /etc only these are shown: programs need them, and they say nothing about the user.
 _SHOWN = ["usr", "bin", "sbin", "lib", "lib64", "etc/alternatives", "etc/terminfo", "etc/ld.so.cache"]
-_FOLDERS = "dev etc/default etc/pam.d etc/skel home media mnt opt proc root run srv tmp var/log var/mail var/tmp"
+_FOLDERS = "dev etc/default etc/pam.d etc/skel home media mnt opt root run srv tmp var/log var/mail var/tmp"
 _USERS = {"root": 0, "daemon": 1, "www-data": 33, "nobody": 65534}
 _GROUPS = {"root": 0, "daemon": 1, "adm": 4, "mail": 8, "sudo": 27, "www-data": 33, "users": 100, "nogroup": 65534}
 _FILES = {
@@ -62,7 +64,8 @@ def _build(system: str, folders: list[str], bwrap: str, megabytes: int, files: i
     os.umask(0o022)
     _check(_libc.mount(None, b"/", None, 0x44000, None), "make mounts private")  # MS_PRIVATE | MS_REC
     options = f"size={megabytes}m,nr_inodes={files},mode=755".encode()
-    _check(_libc.mount(b"tmpfs", b"/tmp", b"tmpfs", 6, options), "mount a tmpfs")  # MS_NOSUID | MS_NODEV
+    # MS_NOSUID | MS_NODEV | MS_NOATIME: a checker that reads a file must not change it.
+    _check(_libc.mount(b"tmpfs", b"/tmp", b"tmpfs", 0x406, options), "mount a tmpfs")
 
     for folder in (*_FOLDERS.split(), "../shm", "../src", "../local/bin", "../local/sbin", "../local/share"):
         os.makedirs(os.path.normpath(f"{ROOT}/{folder}"))
@@ -71,7 +74,7 @@ def _build(system: str, folders: list[str], bwrap: str, megabytes: int, files: i
             file.write(text)
     for name, mode in {"tmp": 0o1777, "var/tmp": 0o1777, "../shm": 0o1777, "root": 0o700, "etc/shadow": 0o600}.items():
         os.chmod(f"{ROOT}/{name}", mode)
-    for name, target in {"etc/mtab": "/proc/mounts", "etc/os-release": "/usr/lib/os-release"}.items():
+    for name, target in {"proc": PROC, "etc/mtab": "/proc/mounts", "etc/os-release": "/usr/lib/os-release"}.items():
         os.symlink(target, f"{ROOT}/{name}")
 
     # A mount point cannot be removed or renamed. So whatever a command does, the next still starts the real bash.

@@ -33,10 +33,12 @@ _ENVIRONMENT = {
     "HOME": "/root",
     "SHELL": "/bin/bash",
     "LANG": "C.UTF-8",
+    "TIME_STYLE": "+%b %e  %Y",  # ls shows no time of day, so that a replay gives the same listing
 }
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETUID", "SETGID", "KILL")  # enough to manage users
 # Process 1. If we were killed before bubblewrap could tie its life to ours, the write to READY fails and nothing runs.
-_INIT = 'echo 1000 >/proc/self/oom_score_adj; echo >&$READY || exit; exec {READY}>&-; unset READY; "$@"; exit'
+_INIT = f"echo 1000 >{_disk.PROC}/self/oom_score_adj; "  # if the machine runs out of memory, this goes first
+_INIT += 'echo >&$READY || exit; exec {READY}>&-; unset READY; "$@"; exit'
 _MEND = (
     "It needs Linux 5.14 or later, with user namespaces allowed. On Ubuntu 24.04: `sudo sysctl "
     "kernel.apparmor_restrict_unprivileged_userns=0`. For Docker: `--security-opt seccomp=unconfined "
@@ -133,8 +135,8 @@ class Sandbox:
                 *("/tmp/bwrap", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup"),
                 *("--hostname", "sandbox", "--as-pid-1", "--new-session", "--die-with-parent", "--cap-drop", "ALL"),
                 *(word for name in _CAPABILITIES for word in ("--cap-add", f"CAP_{name}")),
-                *("--bind", _disk.ROOT, "/", "--proc", "/proc", "--ro-bind", "/tmp/loadavg", "/proc/loadavg"),
-                *("--dev", "/dev", "--bind", "/tmp/shm", "/dev/shm", "--remount-ro", "/dev", "--chdir", "/"),
+                *("--bind", _disk.ROOT, "/", "--chdir", "/", "--dev", "/dev", "--bind", "/tmp/shm", "/dev/shm"),
+                *("--proc", _disk.PROC, "--ro-bind", "/tmp/loadavg", f"{_disk.PROC}/loadavg", "--remount-ro", "/dev"),
                 *(word for name, value in variables.items() for word in ("--setenv", name, value)),
                 *("--seccomp", str(calls.fileno()), "--info-fd", str(their_info.fileno())),
                 *("/bin/bash", "--norc", "-c", _INIT, "init", *command),
@@ -253,11 +255,11 @@ def _spare_ids(kind: str) -> list[str]:
 
 def _usage(init: int) -> tuple[int, int]:
     """The threads and resident bytes of all processes that share a namespace with `init`."""
-    threads = pages = 0
+    folder, threads, pages = f"/proc/{init}/root{_disk.PROC}", 0, 0
     gone = FileNotFoundError, ProcessLookupError
     with suppress(*gone):
-        for pid in filter(str.isdigit, os.listdir(f"/proc/{init}/root/proc")):
-            with suppress(*gone), open(f"/proc/{init}/root/proc/{pid}/stat", "rb") as file:
+        for pid in filter(str.isdigit, os.listdir(folder)):
+            with suppress(*gone), open(f"{folder}/{pid}/stat", "rb") as file:
                 fields = file.read().rpartition(b")")[2].split()
                 threads, pages = threads + int(fields[17]), pages + int(fields[21])
     return threads, pages * os.sysconf("SC_PAGE_SIZE")
