@@ -25,11 +25,15 @@ import gats
 from bench import memory_budget
 from common import settings
 from envs.questions import Questions
+from tools import course
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FOLDERS = ("baselines", "bench", "common", "docs", "envs", "lab", "tools")
 MODULES = sorted([*ROOT.glob("*.py"), *(file for folder in FOLDERS for file in ROOT.glob(f"{folder}/**/*.py"))])
 NOT_OURS = {"compileall", "pip", "pytest", "venv"}  # modules after `python -m`
+HOMEWORK = {f"homework.{name}": assignment.module for name, assignment in course._ASSIGNMENTS.items()}
+# A how-to has its reader write files under mine/. test_how_to.py writes them too, and runs the commands that name them.
+READERS_FILE = re.compile(r"mine[./]")
 COMMAND = re.compile(r"(?<![\w./-])(?:python3?|torchrun) +(?!-m$)\S")
 FENCE = re.compile(r"^ *```(\w*).*?^ *```$", re.MULTILINE | re.DOTALL)
 TORCHRUN = get_args_parser()
@@ -38,7 +42,7 @@ TORCHRUN = get_args_parser()
 SHELL = (
     r"""exec 3>&1 >/dev/null; note() { printf '%s\0' "${BASH_LINENO[1]}" "$@" >&3; printf '\1' >&3; }; """
     r"""python() { note python "$@"; }; python3() { note python "$@"; }; torchrun() { note torchrun "$@"; }; """
-    r"""srun() { while [[ $1 == -* ]]; do shift; done; note "$@"; }; cp() { note cp "$@"; }; """
+    r"""srun() { while [[ $1 == -* ]]; do shift; done; note "$@"; }; """
     r"""command_not_found_handle() { :; }; cd() { :; }; source() { :; }; enable -n kill; set -ru; """
 )
 VARIABLES = {"PATH": "/nowhere", "HOME": "/nowhere", "SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "node0"}
@@ -155,11 +159,13 @@ def parse(name, arguments):
         assert not arguments, f"{name} has no parser that this test knows."
         return {}
     parser = jsonargparse.ArgumentParser if "auto_cli(" in source else argparse.ArgumentParser
-    real = parser.parse_args
+    real, check_choice = parser.parse_args, parser._check_value
+    names = [word for word in arguments if word.isupper()]  # placeholders, such as NAME, stand for any choice
     importlib.import_module(name)  # an import may parse arguments of its own
     streams = {stream: io.TextIOWrapper(io.BytesIO()) for stream in ("stdin", "stdout")}  # a tool may reconfigure them
     with (
         patch.multiple(sys, **streams),
+        patch.object(parser, "_check_value", lambda *given: str(given[-1]).upper() in names or check_choice(*given)),
         patch.object(parser, "parse_args", lambda self, *_, **__: stop(real(self, arguments))),
     ):
         return vars(stopped_by(run))
@@ -178,26 +184,20 @@ def check_env(name, env_args):
             check_env(part["env"], part.get("env_args", {}))
 
 
-def check_command(words, copies):
-    """`copies` has the original of each file that the reader was told to copy."""
-    program, *words = words
-    if program == "cp":
-        copies[words[-1]] = words[-2]
-        return
+def check_command(program, *words):
     if program == "torchrun":
         launch = TORCHRUN.parse_args(words)
         words = ["-m"] * launch.module + [launch.training_script, *launch.training_script_args]
     if words[0] == "-m":
         name, arguments = words[1], words[2:]
     else:
-        file = words[0] if Path(words[0]).is_file() else copies.get(words[0], words[0])
-        assert file.endswith(".py"), "This test does not know how to check it."
-        name, arguments = file.removesuffix(".py").replace("/", "."), words[1:]
+        assert words[0].endswith(".py"), "This test does not know how to check it."
+        name, arguments = words[0].removesuffix(".py").replace("/", "."), words[1:]
     if name in NOT_OURS:
         return
-    given = parse(name, [word for word in arguments if word != "--help"])
+    given = parse(HOMEWORK.get(name, name), [word for word in arguments if word != "--help"])
     subject = given.get("env") or given.get("name")
-    if not subject or subject.isupper():  # a placeholder, such as NAME
+    if not subject or subject.upper() in arguments:  # a placeholder
         return
     if "env_args" in given:
         check_env(subject, given["env_args"])
@@ -205,11 +205,13 @@ def check_command(words, copies):
         assert subject in sys.modules[name]._SHIPPED or subject.endswith(".yaml"), f"No experiment {subject}."
 
 
-def faults_in(text, folder):
-    faults, copies = {}, {}
+def faults_in(text, folder, is_how_to=False):
+    faults = {}
     for number, words in commands_in(text, folder):
+        if is_how_to and any(map(READERS_FILE.match, words)):
+            continue
         try:
-            check_command(words, copies)
+            check_command(*words)
         except (Exception, SystemExit) as error:  # argparse prints its reason, and exits
             faults.setdefault(number, f"line {number}: {shlex.join(words)}\n    {error!r}")
     return list(faults.values())
@@ -226,7 +228,7 @@ def in_root(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_pages_commands_parse(page, tmp_path, in_root):
-    faults = faults_in(page.read_text(), tmp_path)
+    faults = faults_in(page.read_text(), tmp_path, is_how_to=page.parent.name == "how-to")
     assert not faults, "\n".join(faults)
 
 
@@ -268,7 +270,8 @@ def test_a_command_that_the_shell_does_not_reach_fails(line, tmp_path):
         ("python gats.py --config docs/configs/@.yaml", "alfworld_cpu", "absent"),
         ("srun torchrun --nnodes 2 --@ 8 gats.py", "nproc_per_node", "gpus"),
         ("torchrun --nnodes 2 -m baselines.grpo --@ 1", "clip", "window"),
-        ("cp gats.py mine.py; python mine.py --@ 1", "window", "attempts"),
+        ("python -m homework.gats --@ 1", "window", "attempts"),
+        ("python -m @.gats", "homework", "mine"),
         ("python gats.py --env @", "webshop", "shop"),
         ("""python gats.py --env webshop --env_args '{"@": true}'""", "full", "all"),
         ("""python gats.py --env docs/envs/questions.jsonl --env_args '{"@": true}'""", "reasoning", "path"),
