@@ -45,7 +45,7 @@ import torch
 from torch import Tensor
 
 from common import folder, models, ranks, records
-from common.episodes import Episode, Turn, flatten, success_rate, turns_of
+from common.episodes import Episode, Turn, flatten, success_rate, turns_of, without_faults
 from common.policy import Policy, Student
 from common.rollouts import Player
 from common.run import Run
@@ -291,7 +291,7 @@ def token_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 
 def pass_at(k: int, tasks_by_wins: list[int]) -> float | None:
     """The chance that any of k episodes wins, without bias. `tasks_by_wins[w]` tasks won w of their episodes."""
-    if (n := len(tasks_by_wins) - 1) < k:
+    if (n := len(tasks_by_wins) - 1) < k or not any(tasks_by_wins):
         return None
     return fmean([1 - math.comb(n - wins, k) / math.comb(n, k) for wins in range(n + 1)], tasks_by_wins)
 
@@ -595,7 +595,7 @@ def collect(
 
     def others() -> list[Rollout]:
         if not given.players:
-            return keep([[episode] for episode in player.demonstrate(tasks)], "expert")
+            return keep([[episode] for episode in without_faults(player.demonstrate(tasks))], "expert")
         return [r for name, at in given.players.items() for r in play(run.guest(at), name, tasks, cfg.pool_rollouts)]
 
     blind = stage("rollouts", [run.origin, played, count], lambda: play(player, "student", played, count))

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from common import ranks
-from common.episodes import Episode, flatten, success_rate
+from common.episodes import Episode, flatten, success_rate, without_faults
 from common.run import Run
 from common.settings import Settings, main, require
 from envs import provides
@@ -58,11 +58,10 @@ def train(cfg: Config) -> None:
         for update in run.updates():
             tasks = run.tasks(update)
             new = sorted(set(tasks) - set(demonstrations))
-            demonstrations.update(
-                zip(new, player.demonstrate(new, run.env.skills if cfg.skills else None), strict=True)
-            )
-            episodes = [demonstrations[task] for task in tasks]
-            wins = [demonstrations[task] for task in dict.fromkeys(tasks) if demonstrations[task].success]
+            played = player.demonstrate(new, run.env.skills if cfg.skills else None)
+            demonstrations |= {episode.task: episode for episode in without_faults(played)}
+            episodes = [demonstrations[task] for task in tasks if task in demonstrations]
+            wins = [episode for episode in dict.fromkeys(episodes) if episode.success]
             if not wins:
                 ranks.say(f"Warning: the expert won nothing in update {update}. Is --max_turns too low?")
 

@@ -26,8 +26,13 @@ def describe(update: int, states: list[Any]) -> str:
 
 def save(path: Path, description: str, student: Student) -> None:
     current = path / f"update-{json.loads(description)['update']}"
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # it remarks on there being one process
-        sharded.save(_tensors(student), checkpoint_id=current, no_dist=ranks.SIZE == 1)
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # it remarks on there being one process
+            sharded.save(_tensors(student), checkpoint_id=current, no_dist=ranks.SIZE == 1)
+    except sharded.CheckpointException:  # on all ranks. It hides the system's error, so a write of our own asks again
+        if errors := [error for error in ranks.gather(_try_to_write(current)) if error]:
+            raise errors[0] from None
+        raise
     folder.write(path / "state.json", description)
     tidy(path)
 
@@ -58,6 +63,15 @@ def restore(path: Path, state: Any) -> None:
         name = type(state).__name__
         require(name in record["states"], f"{path.parent} holds a run of another script. Give another --out.")
         vars(state).update(record["states"][name])
+
+
+def _try_to_write(path: Path) -> OSError | None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        (path / f"probe-{ranks.RANK}").write_bytes(bytes(2**22))
+    except OSError as error:
+        return error
+    return None
 
 
 def _record(path: Path) -> dict[str, Any] | None:

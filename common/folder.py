@@ -131,15 +131,15 @@ def write(path: Path, text: str) -> None:
 
 
 def is_full_disk(error: BaseException) -> bool:
-    """torch and safetensors wrap the system's error in their own, so this goes by its words."""
+    """safetensors wraps the system's error in its own, so this goes by its words."""
     text = "".join(traceback.format_exception(error))
-    return any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT))
+    return any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
 def _refuse_secrets(cfg: Settings) -> None:
     """Settings are written to config.yaml and sent to trackers, and people share run folders."""
     keys = [value for name, value in os.environ.items() if re.search("(API_KEY|_TOKEN)$", name) and len(value) >= 16]
-    in_url, in_json = r"://[^/\s\"]*:[^/\s\"]*@|[?&][\w-]*(key|token)=", r'(api.?key|password)":'
+    in_url, in_json = r'(https?://|://[^/\s"]*:)[^/\s"]*@|[?&][\w-]*(key|token)=', r'(api.?key|password)": "[^"]'
     for name, value in asdict(cfg).items():
         text = json.dumps(value)
         require(

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
@@ -192,15 +192,14 @@ class Player:
         return replace(dialogue, turns=turns)
 
     def goals(self, tasks: list[str]) -> list[str]:
-        """What each task asks for. One that is new is started once to find out."""
-        new = [task for task in dict.fromkeys(tasks) if not self._goals.get(task)]
+        """What each task asks for. One that is new is started to find out. If that breaks twice, its id stands in."""
+        new = [task for task in dict.fromkeys(tasks) if task not in self._goals]
 
         def script(number: int, slot: int) -> _Script[str]:
-            try:
-                return self.pool.env.goal(new[number], (yield self.pool.call(slot, "reset", new[number])))
-            except EnvFault as fault:
-                self._count(new[number], fault)
-                return ""
+            for _ in range(2):
+                with suppress(EnvFault):  # it is counted when the task is played
+                    return self.pool.env.goal(new[number], (yield self.pool.call(slot, "reset", new[number])))
+            return new[number]
 
         self._goals |= zip(new, self._run(len(new), script), strict=True)
         return [self._goals[task] for task in tasks]

@@ -100,16 +100,8 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._cleanup:
-            if error and (number := stopping.requested()):  # libraries wrap the interruption in errors of their own
-                together = isinstance(error, stopping.Interrupted) and error.together
-                if together and self._unsaved and self._unsaved[1] == self._student.version:
-                    self._save()
-                ranks.say(f"Stopped. The same command, with --out {self.folder}, continues {self._where()}.")
-                raise stopping.Interrupted(number) from None
-            if error and folder.is_full_disk(error):
-                checkpoint.tidy(self.folder / "checkpoint")
-                mend = f"Make room. Then the same command, with --out {self.folder}, continues {self._where()}."
-                raise stopping.RunFault(f"The disk is full. {mend}") from None
+            if error:
+                self._end_early(error)
         if error is None:  # these wait for the other ranks, and after an error those may never come
             self._end_watch()
             if self._sampler:
@@ -286,12 +278,26 @@ class Run:
 
     def _save(self) -> None:
         assert self._unsaved
-        stopping.take_your_time()
-        checkpoint.save(self.folder / "checkpoint", self._unsaved[0], self._student)
+        with stopping.no_deadline():
+            checkpoint.save(self.folder / "checkpoint", self._unsaved[0], self._student)
         self._unsaved = None
 
-    def _where(self) -> str:
-        return f"after update {update}" if (update := self.saved_update()) else "from the first update"
+    def _end_early(self, error: BaseException) -> None:
+        """After a signal, save if the weights are still those of the last finished update."""
+        together = isinstance(error, stopping.Interrupted) and error.together
+        if together and self._unsaved and self._unsaved[1] == self._student.version:
+            try:
+                self._save()
+            except OSError as failure:
+                return self._end_early(failure)
+        where = f"after update {update}" if (update := self.saved_update()) else "from the first update"
+        again = f"The same command, with --out {self.folder}, continues {where}."
+        if folder.is_full_disk(error):
+            checkpoint.tidy(self.folder / "checkpoint")
+            raise stopping.RunFault(f"The disk is full, so make room. {again}") from None
+        if number := stopping.requested():  # libraries may have wrapped the interruption in errors of their own
+            ranks.say(f"Stopped. {again}")
+            raise stopping.Interrupted(number) from None
 
     def _new_faults(self) -> int:
         before, self._counted_faults = self._counted_faults, self._player.faults
@@ -332,7 +338,8 @@ class Run:
             passes, counts = zip(
                 *(stream(_shuffled(tasks, f"{self.cfg.seed}/{key}"), key) for key in keys), strict=True
             )
-        along = [success_rate(list(episodes)) for episodes in zip(*passes, strict=True)]
+        places = [without_faults(list(episodes)) for episodes in zip(*passes, strict=True)]
+        along = [success_rate(episodes) if episodes else None for episodes in places]
         totals = {name: sum(count[name] for count in counts) for name in sorted(set().union(*counts))}
         return self._figures(flatten(list(passes))) | totals | {"along_stream": along}
 
@@ -343,12 +350,14 @@ class Run:
         for episode in episodes:
             wins[episode.task] += episode.success
             by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
+        played = Counter(episode.task for episode in episodes)
+        comparable = [count for task, count in wins.items() if played[task] == self.cfg.eval_samples]  # no fault
         return summarize(episodes) | {
             "episodes": len(episodes),
             "env_faults": self._new_faults(),
             "tasks": len(wins),
             "steps": len(turns_of(episodes)) / len(episodes),
-            "tasks_by_wins": [[*wins.values()].count(count) for count in range(self.cfg.eval_samples + 1)],
+            "tasks_by_wins": [comparable.count(count) for count in range(self.cfg.eval_samples + 1)],
             "interval": wilson_interval(success_rate(episodes), len(wins)),  # repeats of a task are not independent
             "by_type": {kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())},
         }

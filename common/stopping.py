@@ -17,11 +17,13 @@ import torch.distributed as dist
 from common import ranks
 
 PARENT_VARIABLE = "CLEANOPD_PARENT"  # the process that a stage must not outlive
-_GRACE = 20  # seconds to reach a point where the run can save; torchrun and Slurm kill after 30
+# Seconds to reach a point where the run can save: two thirds of those after which torchrun kills.
+_GRACE = max(int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30)) * 2 // 3, 1)
 _BEAT = 0.5  # seconds
 _SILENCE = timedelta(minutes=10)  # after which a rank counts as gone, though its connections are open
 
 _received: list[int] = []  # the signals so far
+_saving = threading.Event()
 
 
 class RunFault(Exception):
@@ -47,10 +49,14 @@ def check() -> None:
         raise Interrupted(numbers[0], together=True)
 
 
-def take_your_time() -> None:
-    """The run is saving, which no deadline should cut short."""
-    if _received:
-        signal.alarm(0)
+@contextmanager
+def no_deadline() -> Iterator[None]:
+    """For a save, which only a second Ctrl-C may cut short."""
+    _saving.set()
+    try:
+        yield
+    finally:
+        _saving.clear()
 
 
 @contextmanager
@@ -58,6 +64,8 @@ def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
     """Stop at once, or with unsaved work at the next `check`. A second Ctrl-C does not wait."""
 
     def handle(number: int, _: object) -> None:
+        if number == signal.SIGALRM and _saving.is_set():
+            return
         if _received and number == signal.SIGTERM:
             return  # a launcher passes on what this process has already been sent
         _received.append(number)
@@ -71,7 +79,8 @@ def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
     try:
         yield
     finally:
-        take_your_time()
+        if _received:
+            signal.alarm(0)
         _received.clear()
         for number, handler in before.items():
             signal.signal(number, handler)

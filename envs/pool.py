@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -58,12 +57,13 @@ class Pool:
 
 
 class _Worker:
-    """A process that is replaced after any fault. The other episodes in it are restored by replaying their calls."""
+    """A process that is replaced if it hangs, dies or raises twice in a row. Its other episodes are then replayed."""
 
     def __init__(self, name: str, env_args: dict[str, Any], timeout: float | None) -> None:
         self._environment, self._timeout = (name, env_args), timeout
         self._calls: dict[int, list[tuple[_Request, Any]]] = defaultdict(list)  # by slot, since its reset, with answers
         self._lost: set[int] = set()  # slots whose episodes the present process has not seen
+        self._just_raised = False
         self._closed, self._changing = False, threading.Lock()
         self._thread = ThreadPoolExecutor(1)  # waits for the answers, so that sampling goes on meanwhile
         self._start()
@@ -84,11 +84,11 @@ class _Worker:
         """A new interpreter: a fork is unsafe once CUDA runs, and multiprocessing's spawn would import torch again."""
         self._connection, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-m", "envs.pool", str(theirs.fileno()), str(os.getpid())]
+            command = [sys.executable, "-m", "envs.pool", str(theirs.fileno())]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             # In a session of its own, Ctrl-C does not reach it, and all that it starts can be ended with it.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment, start_new_session=True
+                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=environment, start_new_session=True
             )
         self._connection.send(self._environment)
 
@@ -98,7 +98,7 @@ class _Worker:
             self._process.wait(_TIME_TO_CLOSE)
         with suppress(ProcessLookupError, PermissionError):  # nothing is left, which macOS reports as the second
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._process.communicate()
 
     def _ask(self, request: _Request) -> Any:
         slot, method, _ = request
@@ -114,21 +114,29 @@ class _Worker:
     def _exchange(self, request: _Request) -> Any:
         try:
             self._connection.send(request)
-            in_time = self._connection.poll(self._timeout)
-            late = f"Its worker gave no answer to `{request[1]}` within the --env_timeout of {self._timeout} seconds."
-            answer = self._connection.recv() if in_time else EnvFault(late)
+            if not self._connection.poll(self._timeout):
+                self._replace()
+                raise EnvFault(f"Its worker gave no answer within the --env_timeout of {self._timeout} seconds.")
+            answer = self._connection.recv()
         except (EOFError, OSError):
-            answer = EnvFault(f"Its worker died with status {self._process.wait()}.")
-        if isinstance(answer, EnvFault):
-            with self._changing:
-                if not self._closed:
-                    self._stop()
-                    self._connection.close()
-                    self._lost = set(self._calls)
-                    self._start()
+            raise EnvFault(f"Its worker died with status {self._replace()}.") from None
+        raised_before, self._just_raised = self._just_raised, isinstance(answer, EnvFault)
+        if raised_before and self._just_raised:  # what its instances share, such as a simulator, may be broken
+            self._replace()
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def _replace(self) -> int:
+        """Returns the status of the old process."""
+        with self._changing:
+            old = self._process
+            if not self._closed:
+                self._stop()
+                self._connection.close()
+                self._lost, self._just_raised = set(self._calls), False
+                self._start()
+        return old.returncode
 
 
 def _answer(instances: dict[int, Env], request: _Request) -> Any:
@@ -145,20 +153,13 @@ def _answer(instances: dict[int, Env], request: _Request) -> Any:
     return fault
 
 
-def _end_with(trainer: int) -> None:
-    """Do not outlive a trainer that was killed, even in the middle of a call that hangs."""
-    while os.getppid() == trainer:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_TIME_TO_CLOSE)
-    os.killpg(0, signal.SIGKILL)
-
-
-def _serve(connection: Connection, trainer: int) -> None:
+def _serve(connection: Connection) -> None:
     os.set_inheritable(connection.fileno(), False)  # a child that held it would hide this process's death
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     atexit.register(os.killpg, 0, signal.SIGKILL)  # last of all: whatever the environment has left running
-    threading.Thread(target=_end_with, args=[trainer], daemon=True).start()
+    # Our input ends when the trainer is killed. A process of its own watches for that, since a hang can hold the GIL.
+    subprocess.Popen(["sh", "-c", f"read _; kill $PPID; sleep {_TIME_TO_CLOSE}; kill -9 0"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     name, env_args = connection.recv()
     instances: dict[int, Env] = defaultdict(lambda: make(name, env_args))
     try:
@@ -175,4 +176,4 @@ def _serve(connection: Connection, trainer: int) -> None:
 if __name__ == "__main__":
     from envs import pool  # under its own name, so that the trainer can unpickle its errors
 
-    pool._serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    pool._serve(Connection(int(sys.argv[1])))

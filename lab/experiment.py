@@ -205,7 +205,7 @@ def _outcome(run: Path) -> Record:
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],  # training success, in points
         "evaluations": [[steps[line["update"]], round(line["splits"]["test"]["success"], 4)] for line in evaluations],
         "figures": {key: round(value, 4) for key, value in figures.items() if isinstance(value, float)},
-        **({"stream": [round(100 * success) for success in stream]} if stream else {}),
+        **({"stream": [round(100 * success) for success in stream if success is not None]} if stream else {}),
     }
 
 

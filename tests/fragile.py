@@ -1,8 +1,11 @@
 """Parity in worker processes, each with a child of its own. It breaks at one turn of some tasks."""
 
+import ctypes
 import os
 import signal
 import subprocess
+import sys
+import threading
 import time
 from functools import cache
 
@@ -30,7 +33,13 @@ class Fragile(Parity):
         if self.task in self.tasks and self.turns == self.turn:
             if self.fault == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
-            time.sleep(1000 * (self.fault == "hang"))
+            if self.fault == "exit":
+                threading.Thread(target=time.sleep, args=[1000]).start()
+                sys.exit()
+            if self.fault == "hang":
+                print("It hangs.", flush=True)
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+                ctypes.PyDLL(None).sleep(1000)  # with the GIL held
             raise OSError("The simulator is broken.")
         step = super().step(action)
         return type(step)(f"{step.observation} {self.turns}", step.done, step.success, step.valid)

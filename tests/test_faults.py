@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -126,24 +127,36 @@ def test_a_signal_saves_every_finished_update(start, unbroken, tmp_path, method,
     assert_same(tmp_path, unbroken(method, ranks))
 
 
-def test_a_signal_does_not_wait_for_ever(start, tmp_path):
-    stuck = "from common import stopping\nstopping._GRACE = 1\n"
-    stuck += "hook(Student, 'step', 4, lambda *_: [send(signal.SIGTERM)(), time.sleep(1000)])"
-    assert "continues after update 2" in start("gats", 1, tmp_path, stuck).wait(143)
+@pytest.mark.parametrize("slow", ["checkpoint, 'save', 2, after(2)", "Student, 'step', 4, after(1000)"])
+def test_a_signal_waits_for_a_save_but_not_for_ever(start, tmp_path, slow):
+    hooks = "from common import stopping\nstopping._GRACE = 1\n"
+    hooks += f"after = lambda seconds: lambda *_: [send(15)(), time.sleep(seconds)]\nhook({slow})"
+    assert "continues after update 2" in start("gats", 1, tmp_path, hooks).wait(143)
+
+
+def test_a_hung_worker_does_not_outlive_a_killed_run(start, tmp_path):
+    job = start("gats", 1, tmp_path, env_args={"fault": "hang", "tasks": [f"train {i}" for i in range(10)]})
+    wait_until(lambda: "It hangs." in job.output)
+    job.ranks[0].kill()
+    job.wait(-9)
 
 
 @pairs(("ovcsd", 1), ("gats", 2))
 def test_a_full_disk(start, unbroken, tmp_path, method, ranks):
-    shard = "(path / 'update-4' / f'__{ranks.RANK}_0.distcp')"
-    full = f"lambda path, *_: [{shard}.parent.mkdir(exist_ok=True), {shard}.symlink_to('/dev/full')]"
-    output = start(method, ranks, tmp_path, f"hook(checkpoint, 'save', 4, {full}, True)").wait(1)
-    assert "error: The disk is full" in output and "after update 2" in output and "Traceback" not in output
-    assert [path.name for path in tmp_path.glob("checkpoint/update-*")] == ["update-2"]
+    """A limit on a file's size stands in: like a disk, it lets a write fail in the middle of a tensor."""
+    full = "from resource import *\nfull = lambda *_: setrlimit(RLIMIT_FSIZE, (100_000, 100_000))\n"
+    on_the_way_out = "hook(Player, '_run', 4, send(15))\nhook(checkpoint, 'save', 4, full)"
+    for hooks in ("hook(checkpoint, 'save', 4, full, True)", on_the_way_out):
+        output = start(method, ranks, tmp_path, full + hooks).wait(1)
+        assert "error: The disk is full" in output and "after update 2" in output and "Traceback" not in output
+        assert [path.name for path in tmp_path.glob("checkpoint/update-*")] == ["update-2"]
     start(method, ranks, tmp_path).wait()
     assert_same(tmp_path, unbroken(method, ranks))
 
 
-@pytest.mark.parametrize(("fault", "isolated"), [("raise", False), ("raise", True), ("die", True), ("hang", True)])
+@pytest.mark.parametrize(
+    ("fault", "isolated"), [("raise", False), *((f, True) for f in ("raise", "die", "exit", "hang"))]
+)
 def test_a_fault_costs_its_own_episode_and_changes_no_other(student, tmp_path, capsys, fault, isolated):
     def play(**env_args):
         changes = {"env": FRAGILE, "env_args": env_args, "env_workers": 1, "env_timeout": 5 if fault == "hang" else 600}
@@ -157,8 +170,8 @@ def test_a_fault_costs_its_own_episode_and_changes_no_other(student, tmp_path, c
     assert sum(len(turns) == 3 for *_, turns in whole) > 1  # another is under way in the same worker
     others = [episode for episode in whole if episode[0] != victim]
     assert play(fault=fault, tasks=[victim], turn=2, isolated=isolated) == (others, 1)
-    causes = {"raise": "OSError: The simulator is broken", "die": "died with status -9", "hang": "--env_timeout of 5"}
-    assert causes[fault] in capsys.readouterr().err
+    causes = {"raise": "OSError: The simulator is broken", "hang": "--env_timeout of 5"}
+    assert causes.get(fault, "died with status -9") in capsys.readouterr().err
 
 
 @pairs(("opd_evolver", 1), ("pi_selection", 1), ("ovcsd", 2))
@@ -318,6 +331,24 @@ def test_a_run_warns_of_its_own_waste(student, tmp_path, capsys):
     assert output.count("both a win and a loss") == output.count("are cut off") == 1
 
 
+def test_no_figure_of_an_evaluation_takes_a_fault_for_a_loss(student, tmp_path):
+    def stream(tasks, key):
+        broken = {"evaluation 0": [0, 1], "evaluation 1": [1]}[key]
+        return [
+            Episode(t, success=i not in broken, ending="fault" if i in broken else "done") for i, t in enumerate(tasks)
+        ], Counter()
+
+    with Run(
+        Settings(**SMALL | {"updates": 0, "eval_tasks": 7, "eval_samples": 2}, student=student, out=str(tmp_path)),
+        __file__,
+    ) as run:
+        run.load()
+        list(run.updates(stream))
+    figures = lines(tmp_path / "evaluations.jsonl")[0]["splits"]["test"]
+    assert (figures["success"], figures["episodes"], figures["along_stream"]) == (1, 11, [1, None, 1, 1, 1, 1, 1])
+    assert figures["tasks_by_wins"][:2] == [0, 0] and figures["tasks_by_wins"][2] >= 4
+
+
 def test_an_evaluation_in_which_everything_broke_is_no_result(student, tmp_path):
     env_args = {"fault": "raise", "tasks": [f"test {i}" for i in range(7)], "isolated": False}
     changes = {"env": FRAGILE, "env_args": env_args, "eval_tasks": 7}
@@ -343,7 +374,13 @@ def test_a_models_own_code_is_never_run(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    "secret", ["http://me:hunter2@127.0.0.1/v1", "http://127.0.0.1/v1?api-key=abc", "a sk-0123456789abcdef in a text"]
+    "secret",
+    [
+        "mysql://me:hunter2@127.0.0.1",
+        "http://sk-abc@127.0.0.1/v1",
+        "http://127.0.0.1/v1?api-key=abc",
+        "a sk-0123456789abcdef in a text",
+    ],
 )
 def test_settings_that_hold_a_key_are_refused(settings, monkeypatch, secret):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789abcdef")

@@ -17,7 +17,7 @@ METHODS = {
     ovcsd: {"max_turns": 2, "skill_check_tasks": 1, "eval_tasks": 1, "eval_samples": 1},
     # Its expert needs all the turns. With observations, a hint would take this tokenizer of bytes minutes to score.
     pi_selection: {"train_tasks": 1, "score_rollouts": 1, "utility_rollouts": 0, "pi": "action"},
-    opd_evolver: {"max_turns": 2, "stream_tasks": 2, "maintain_every": 2, "embedder": "words"},
+    opd_evolver: {"max_turns": 2, "stream_tasks": 2, "maintain_every": 2, "embedder": "words", "min_similarity": -1},
 }
 DIAGONAL = {(gats, "scienceworld"), (ovcsd, "webshop"), (pi_selection, "webshop"), (opd_evolver, "minihack")}
 CASES = [
@@ -35,12 +35,13 @@ def test_an_update(method, env, teacher, tmp_path):
     except UsageError as missing:
         pytest.skip(str(missing))
     student = make_model(tmp_path / "student", max_position_embeddings=32768, num_hidden_layers=1)
-    own = METHODS[method] | ({"teacher": teacher} if method is gats else {})
+    (memory := tmp_path / "memory.jsonl").write_text('{"tier": "tip", "key": "Look first.", "value": 0.5}')
+    own = METHODS[method] | {gats: {"teacher": teacher}, opd_evolver: {"memory": memory}}.get(method, {})
     arguments = flags(**SIZES | own, env=env, student=student, out=tmp_path / "run")
     method.train(parse(method.Config, method.LAPTOP, arguments))
     (line,) = lines(tmp_path / "run" / "metrics.jsonl")
     assert line["env_steps"] >= 4 and line["env_faults"] == line["context_overflows"] == 0
     assert line["optimizer_steps"] == 1 and line["logprob_gap"] < 1e-3 and result(tmp_path / "run")["updates"] == 1
     assert ("score" in line) == (env != "minihack")
-    if method in (gats, pi_selection):  # a random model wins nothing, so only these two have a teacher that differs
+    if method is not ovcsd:  # a random model wins nothing, so it has no rescue to learn from
         assert line["gradient_norm"] > 0
