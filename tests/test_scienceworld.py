@@ -83,7 +83,7 @@ def test_an_episode_numbers_its_new_objects_as_if_it_were_alone(env):
         return module._simulator().counter.count() - before
 
     with closing(make("scienceworld")) as other:
-        assert counted(lambda: other.reset("find-animal/3")) == counted(lambda: None) > 0
+        assert counted(lambda: other.reset("grow-fruit/0")) == counted(lambda: None) > 0
 
 
 def test_splits_are_balanced_and_within_the_makers(env, makers):
