@@ -35,6 +35,7 @@ _ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "TIME_STYLE": "+%b %e  %Y",  # ls shows no time of day, so that a replay gives the same listing
 }
+_STREAMS = ("stdin", "stdout", "stderr")
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETUID", "SETGID", "KILL")  # enough to manage users
 # Process 1. If we were killed before bubblewrap could tie its life to ours, the write to READY fails and nothing runs.
 _INIT = f"echo 1000 >{_disk.PROC}/self/oom_score_adj; "  # if the machine runs out of memory, this goes first
@@ -72,7 +73,7 @@ class Sandbox:
         self._programs: list[Program] = []
         shown = [os.path.abspath(folder) for folder in folders]
         request = (system, shown, _find("bwrap"), self.limits.disk_mb, self.limits.files)
-        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        pipes: dict[str, Any] = dict.fromkeys(_STREAMS, subprocess.PIPE)
         # Root's groups must not follow it in.
         groups: list[int] | None = [] if os.geteuid() == 0 and os.getgroups() else None
         with subprocess.Popen([sys.executable, "-IS", _disk.__file__], extra_groups=groups, **pipes) as builder:
@@ -122,7 +123,7 @@ class Sandbox:
         """Start a program that may live long: time and output are the caller's to limit. `streams` are Popen's
         stdin, stdout and stderr, by default /dev/null. The program dies with the calling thread."""
         user, mounts = (f"/proc/{os.getpid()}/fd/{namespace.fileno()}" for namespace in self._namespaces)
-        limits = self.limits
+        limits, streams = self.limits, dict.fromkeys(_STREAMS, subprocess.DEVNULL) | streams
         with ExitStack() as stack:
             (info, their_info), (ready, their_ready) = _pipe(stack), _pipe(stack)
             calls = stack.enter_context(_in_memory(_seccomp.program(platform.machine())))
@@ -147,7 +148,7 @@ class Sandbox:
                 umask=0o022,
                 start_new_session=True,  # Ctrl-C is for the trainer
                 pass_fds=[*pass_fds, *(file.fileno() for file in (their_info, their_ready, calls))],
-                **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | streams,
+                **streams,
             )
             their_info.close()
             their_ready.close()
