@@ -18,6 +18,7 @@ The stages are collect, build candidates, score, select and train. Each leaves J
 
 Where the paper is silent or we depart from it:
 - Prompts are our own. D pools all tokens, as the paper's tables do. An update takes one optimiser step.
+- ALFWorld lists the admissible commands, which the authors' code does not: --env_args '{"admissible": false}'.
 - Nothing is sampled with top-k or top-p, and training's temperature is also that of the scores.
 - Without a judge, the error steps are the first two that the environment calls mistakes or, if it has no such rule,
   invalid. A mixed pool has no more losses than wins. The other domain is a game of guessing a number.
