@@ -35,7 +35,7 @@ def rank_main(module, arguments, before, environment, log):
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
-def wait_until(condition, seconds=int(os.environ.get("PATIENCE", 300))):
+def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
