@@ -58,6 +58,7 @@ _SKILLS = {
 # A game's state lives in a 34 MB C++ library, so each live instance needs its own copy. Unloading one makes the
 # process crash at exit, so the copies of closed instances wait here to be used again.
 _SPARE_LIBRARIES: list[Any] = []
+_KEPT_FACTS = 10_000  # TextWorld would keep every fact that it has ever met: 1.5 MB for each new game
 
 
 class Alfworld(Env):
@@ -141,9 +142,12 @@ class _Game:
 
     def __init__(self, path: Path, library: Any):
         from alfworld.agents.utils.misc import Demangler
+        from mementos.core import _memento_cache as facts
         from textworld.envs.pddl.logic import PddlState
         from textworld.generator.game import EntityInfo
 
+        if len(facts) > _KEPT_FACTS:
+            facts.clear()  # they are compared by value, so games in play do not notice
         data = json.loads(path.read_text())
         # The grammars of two games differ only in the goal sentence. Without it, one parse serves them all.
         before, goal, after = re.split(r'("Your task is to: .*")', data["grammar"])

@@ -214,6 +214,21 @@ def test_memory_and_files_level_off(games, tmp_path, monkeypatch):
     assert later_memory - memory < 10e6 and later_counts == counts and not any(tmp_path.iterdir())
 
 
+def test_facts_of_earlier_games_do_not_pile_up(env, monkeypatch):
+    from textworld.logic import Proposition
+
+    def facts_after(tasks):
+        for task in tasks:
+            env.reset(task)
+        gc.collect()
+        return sum(type(thing) is Proposition for thing in gc.get_objects())
+
+    monkeypatch.setattr("envs.alfworld._KEPT_FACTS", 0)
+    first, *others = env.splits()["train"][:4]
+    of_one_game = facts_after([first])
+    assert 0 < facts_after([*others, first]) < 1.5 * of_one_game
+
+
 def test_any_text_is_survived(env, games):
     listing = env.reset(games["pick"]).splitlines()[-2]
     for action in ("", "\x00", "\ud800", "{r} #task#", "look\nlook", "go to " * 10_000):
