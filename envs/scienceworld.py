@@ -219,10 +219,15 @@ class _Simulator:
 
         package = importlib.util.find_spec("scienceworld")
         assert package and package.origin
-        jar = str(Path(package.origin).with_name("scienceworld.jar"))
+        jar = Path(package.origin).with_name("scienceworld.jar")
         try:
             port, token, self._process = launch_gateway(
-                classpath=jar, javaopts=_JAVA_OPTIONS.split(), die_on_exit=True, enable_auth=True, return_proc=True
+                classpath=str(jar),
+                javaopts=_JAVA_OPTIONS.split(),
+                cwd=jar.parent,  # its table of object types is there; anywhere else it writes a new one
+                die_on_exit=True,
+                enable_auth=True,
+                return_proc=True,
             )
         except ValueError:  # it printed no port
             raise UsageError(f"Java did not start. To see why, run: java {_JAVA_OPTIONS} -version") from None

@@ -164,7 +164,7 @@ def test_java_frees_an_episode_at_the_next_reset(env):
 
 
 @pytest.mark.parametrize("ending", ["close", "kill"])
-def test_the_jvm_is_private_and_ends_with_its_owner(ending):
+def test_the_jvm_is_private_and_ends_with_its_owner(ending, tmp_path):
     script = (
         "from envs import make, scienceworld\n"
         "env = make('scienceworld'); env.splits(); print(flush=True); input()\n"
@@ -172,7 +172,8 @@ def test_the_jvm_is_private_and_ends_with_its_owner(ending):
         "env.close(); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent.parent, **pipes) as owner:
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=variables, **pipes) as owner:
         try:
             owner.stdout.readline()
             assert not psutil.Process(owner.pid).children()  # the trainer's own instance needs no JVM
@@ -187,7 +188,7 @@ def test_the_jvm_is_private_and_ends_with_its_owner(ending):
             else:
                 owner.stdin.write(b"\n")
                 owner.stdout.readline()
-            assert gone(java)
+            assert gone(java) and not any(tmp_path.iterdir())
         finally:
             owner.kill()
 
