@@ -678,7 +678,7 @@ def train(cfg: Config) -> None:
             episodes = [taken.episode for taken in samples["execute"]]
             env_steps = len(turns_of(episodes)) + (sum(len(task.steps) for task in state.log.tasks) if step == 0 else 0)
             run.log(episodes, None if step else f"round {number}", left_out=left_out.total(), env_steps=env_steps)
-        rollouts = len(state.reports) * cfg.stream_tasks + cfg.updates * cfg.tasks_per_update * cfg.group_size
+        rollouts = len(state.reports) * cfg.stream_tasks + run.saved_update() * cfg.tasks_per_update * cfg.group_size
         run.finish(rounds=state.reports, rollouts=rollouts)
 
 

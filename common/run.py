@@ -62,6 +62,7 @@ class Run:
         self._states: list[Any] = []
         self._evaluations: dict[int, dict[str, Any]] = {}  # by update and split
         self._sampler: Sampler | None = None
+        self._last, self._env_steps = cfg.updates, 0  # the last update comes earlier if --max_env_steps is reached
         self._health, self._counted_faults, self._refreshed = Health(cfg), 0, -math.inf
         self._unsaved: tuple[str, int] | None = None  # at the last update's end: state.json, and the weights' version
 
@@ -173,12 +174,14 @@ class Run:
         self._trackers = charts.Trackers(cfg, self.folder, done) if ranks.RANK == 0 else None
         if self._trackers:
             self._cleanup.callback(self._trackers.close)
+        self._spend(done, sum(line["env_steps"] for line in folder.read_lines(self.folder / "metrics.jsonl")))
         ranks.barrier()  # all have read the logs before rank 0 adds to them
         self._evaluate(done)
-        quiet = ranks.RANK > 0 or done == cfg.updates
+        quiet = ranks.RANK > 0 or done == self._last
         with tqdm(total=cfg.updates, initial=done, unit="update", disable=quiet) as self._bar:
-            for self._update in range(done + 1, cfg.updates + 1):
-                self._started = time.monotonic()
+            self._update = done
+            while self._update < self._last:
+                self._update, self._started = self._update + 1, time.monotonic()
                 yield self._update
                 self._bar.update()
                 self._unsaved = checkpoint.describe(self._update, self._states), self._student.version
@@ -186,7 +189,7 @@ class Run:
                     self._save()
                 stopping.check()
                 self._evaluate(self._update)
-                if due and self._update < cfg.updates:  # `finish` draws the last
+                if due and self._update < self._last:  # `finish` draws the last
                     self._draw()
                 elif time.monotonic() - self._refreshed > _REFRESH:
                     self._refresh()
@@ -212,6 +215,7 @@ class Run:
             self._trackers.log(self._update, line)
         self._bar.set_postfix({name: line[name] for name in ("success", "loss", *own) if line[name] is not None}, False)
         self._health.check(line, without_faults(episodes))
+        self._spend(self._update, line["env_steps"])
 
     def show(
         self, episode: Episode, teacher: Policy, told: Episode | None = None, privileged: str = "", label: str = ""
@@ -225,7 +229,7 @@ class Run:
         if not (episode.turns and fits and (self._update == 1 or self._update % _SHOW_EVERY == 0)):
             return
         theirs, ours = teacher._score(told.turns), self._student._score(episode.turns)
-        record = self._as_text(episode) | {"privileged": privileged, "label": label}
+        record: dict[str, Any] = self._as_text(episode) | {"privileged": privileged, "label": label}
         for text, turn, told_turn in zip(record["turns"], episode.turns, told.turns, strict=True):
             text["tokens"] = self.chat.spell(turn.reply)
             text["pull"] = [round(pull, 3) for pull in (theirs[told_turn] - ours[turn]).nan_to_num().tolist()]
@@ -253,12 +257,12 @@ class Run:
             if ranks.RANK == 0:
                 shutil.rmtree(self.folder / "model", ignore_errors=True)
                 draft.rename(self.folder / "model")
-        details = {"before": self._evaluations.get(0, {}), "final": self._evaluations.get(self.cfg.updates, {})}
+        details = {"before": self._evaluations.get(0, {}), "final": self._evaluations.get(self._last, {})}
         rates = {when: {split: figures["success"] for split, figures in details[when].items()} for when in details}
         for when, splits in details.items():
             if alone := {split: f["no_memory"]["success"] for split, f in splits.items() if "no_memory" in f}:
                 rates[f"{when}_no_memory"] = alone
-        result = {"format": folder.FORMAT, **rates, "updates": self.cfg.updates, **own, "details": details}
+        result = {"format": folder.FORMAT, **rates, "updates": self._last, **own, "details": details}
         folder.write(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
         self._draw()
         for split, final in details["final"].items():
@@ -299,6 +303,11 @@ class Run:
             ranks.say(f"Stopped. {again}")
             raise stopping.Interrupted(number) from None
 
+    def _spend(self, update: int, env_steps: int) -> None:
+        self._env_steps += env_steps
+        if self._env_steps >= (self.cfg.max_env_steps or math.inf):
+            self._last = update
+
     def _new_faults(self) -> int:
         before, self._counted_faults = self._counted_faults, self._player.faults
         return self._counted_faults - before
@@ -311,7 +320,7 @@ class Run:
         return {"update": self._update, **vars(episode), "turns": turns}
 
     def _is_due(self, update: int, every: int) -> bool:
-        return update in (0, self.cfg.updates) or (every > 0 and update % every == 0)
+        return update in (0, self._last) or (every > 0 and update % every == 0)
 
     def _evaluate(self, update: int) -> None:
         cfg = self.cfg
@@ -357,6 +366,7 @@ class Run:
             "env_faults": self._new_faults(),
             "tasks": len(wins),
             "steps": len(turns_of(episodes)) / len(episodes),
+            "success_by_task": {task: wins[task] / played[task] for task in sorted(wins)},  # to pair two runs
             "tasks_by_wins": [comparable.count(count) for count in range(self.cfg.eval_samples + 1)],
             "interval": wilson_interval(success_rate(episodes), len(wins)),  # repeats of a task are not independent
             "by_type": {kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())},

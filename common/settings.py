@@ -31,6 +31,7 @@ class Settings:
     seed: int = 0  # decides the order of tasks and every sample
 
     updates: int = 150  # 0 only evaluates
+    max_env_steps: int | None = None  # the run ends early, with the update that brings `env_steps` to this total
     tasks_per_update: int = 16  # over all ranks
     group_size: int = 8  # rollouts of each task
     max_turns: int | None = None  # default: the environment's own limit
@@ -67,7 +68,7 @@ class Settings:
         self.at_least(0, "updates", "history", "weight_decay", "lora_rank", "seed", "save_every")
         self.at_least(0, "eval_every", "eval_tasks", "eval_temperature")
         self.at_least(1, "tasks_per_update", "group_size", "max_turns", "max_new_tokens", "minibatch_turns")
-        self.at_least(1, "eval_samples", "micro_batch_tokens", "parallel_episodes", "env_workers")
+        self.at_least(1, "eval_samples", "micro_batch_tokens", "parallel_episodes", "env_workers", "max_env_steps")
         self.at_least(0.01, "temperature")  # vLLM silently raises a lower one
         require(0 < self.env_timeout <= 1e6, f"--env_timeout must be above 0 and at most 1e6, not {self.env_timeout}.")
         require(not 0 < self.eval_temperature < 0.01, "--eval_temperature must be 0, or at least 0.01.")

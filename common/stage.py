@@ -20,7 +20,8 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     Call it before `Run.load`. The stage gets processes of its own, since vLLM allows one sleeping engine in a process
     and destroys the process group when it shuts down.
     """
-    settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)} | changes
+    settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)}
+    settings |= {"max_env_steps": None} | changes  # that budget is the student's
     decisive = {name: value for name, value in settings.items() if name not in folder.FREE_SETTINGS}
     if models.shipped_name(settings["student"]):
         decisive["student"] = models.fingerprint(settings["student"])  # it may change with the package

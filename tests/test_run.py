@@ -275,3 +275,13 @@ def test_trackers_get_the_metrics(settings):
     assert [event.value for event in logged] == approx([line["loss"] for line in lines(out / "metrics.jsonl")])
     (offline,) = out.glob("wandb/offline-run-*/*.wandb")
     assert b"logprob_gap" in offline.read_bytes()
+
+
+def test_a_budget_of_steps_gives_the_run_of_as_many_updates_as_reach_it(settings, tmp_path):
+    settings |= {"eval_tasks": 2, "eval_every": 0, "save_every": 0}
+    gats.train(gats.Config(**settings | {"updates": 2, "out": str(tmp_path / "two")}))
+    first, second = (line["env_steps"] for line in lines(tmp_path / "two" / "metrics.jsonl"))
+    for budget in (first + 1, first + second, first + second):  # the last finds its run finished
+        out = tmp_path / str(budget)
+        gats.train(gats.Config(**settings | {"updates": 9, "max_env_steps": budget, "out": str(out)}))
+        assert outcome(out) == outcome(tmp_path / "two")
