@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from hashlib import sha256
 from itertools import product
 from pathlib import Path
 from string import Template
@@ -33,7 +34,7 @@ _ONE_AT_A_TIME = threading.Lock()  # if two threads ask for a process's status a
 @dataclass
 class Arm:
     run: str  # follows `python -m`. $n is the repeat, and $NAME the folder of an earlier arm in the same repeat
-    repeats: int
+    repeats: int = 1
     label: str | None = None  # its name in the table; an arm without one only serves others
     plot: bool = False
 
@@ -78,6 +79,7 @@ class Experiment:
     columns: dict[str, str] = field(default_factory=dict)  # KEY in result.json -> its heading in the table of arms
     correlation: Correlation | None = None
     along_stream: bool = False  # curves are of final test success along the stream of tasks, instead of training
+    by_task: bool = False  # each arm runs once, and differences are paired by held-out task: see by_task.py
 
     def command(self, arm: str) -> str:
         module, _, flags = self.arms[arm].run.strip().partition(" ")
@@ -121,6 +123,8 @@ def read(path: Path) -> Experiment:
                 earlier.get(need, 0) >= arm.repeats, f"{path}: {name} needs an earlier arm {need}, repeated as often."
             )
         earlier[name] = arm.repeats
+    once = all(arm.repeats == 1 for arm in arms.values())
+    require(once or not experiment.by_task, f"{path}: with `by_task`, the repeats of every arm must be 1.")
     targets = [target for claim in claims for target in (claim.by, claim.at_most)]
     require(all(isinstance(t, int | float | None) for t in targets), f"{path}: `by` or `at_most` must be a number.")
     if correlation:
@@ -147,17 +151,22 @@ def read(path: Path) -> Experiment:
     return experiment
 
 
-def run_all(experiment: Experiment, out: Path, jobs: int, repeats: int | None = None) -> list[Record]:
+def run_all(
+    experiment: Experiment, out: Path, jobs: int, repeats: int | None = None, only: list[str] | None = None
+) -> list[Record]:
     """Run what is not finished in `out`, `jobs` at a time. One run's failure stops only those that need it."""
+    wanted = set(only or experiment.arms)
+    for name in reversed(experiment.arms):  # an arm needs only earlier ones
+        wanted |= set(experiment.needs(name) if name in wanted else [])
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # for the runs: one CPU core each
     _PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
     runs: dict[tuple[str, int], Future[Record]] = {}
     pool = ThreadPoolExecutor(jobs)
     try:
-        for name, arm in experiment.arms.items():
+        for name, arm in ((name, arm) for name, arm in experiment.arms.items() if name in wanted):
             for n in range(1, min(arm.repeats, repeats or arm.repeats) + 1):
                 needs = {need: runs[need, n] for need in experiment.needs(name)}
-                runs[name, n] = pool.submit(_run, name, n, experiment.command(name), needs, out)
+                runs[name, n] = pool.submit(_run, experiment, name, n, needs, out)
         errors = [str(error) for run in runs.values() if isinstance(error := run.exception(), UsageError)]
     finally:
         pool.shutdown(cancel_futures=True)
@@ -165,7 +174,8 @@ def run_all(experiment: Experiment, out: Path, jobs: int, repeats: int | None = 
     return [run.result() for run in runs.values()]
 
 
-def _run(arm: str, n: int, command: str, needs: dict[str, Future[Record]], out: Path) -> Record:
+def _run(experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Record]], out: Path) -> Record:
+    command = experiment.command(arm)
     started_from = {name: digest for need in needs.values() for name, digest in need.result()["models"].items()}
     run, folders = out / f"{arm}-{n}", {need: out / f"{need}-{n}" for need in needs}
     _check_origin(run, command, folders)
@@ -174,7 +184,8 @@ def _run(arm: str, n: int, command: str, needs: dict[str, Future[Record]], out: 
         _launch([*arguments, "--out", str(run)], out / f"{run.name}.log")
     if (run / "start").is_dir():
         started_from[folder.read_config(run)["student"]] = models.fingerprint(run / "start")
-    return {"arm": arm, "n": n, "command": command, "models": started_from, **_outcome(run)}
+    outcome = _outcome_by_task(run, folders) if experiment.by_task else _outcome(run)
+    return {"arm": arm, "n": n, "command": command, "models": started_from, **outcome}
 
 
 def _check_origin(run: Path, command: str, needs: dict[str, Path]) -> None:
@@ -199,7 +210,7 @@ def _outcome(run: Path) -> Record:
     return {
         "before": result["before"]["test"],
         "final": result["final"]["test"],
-        "rollouts": result.get("rollouts", config["updates"] * config["tasks_per_update"] * config["group_size"]),
+        "rollouts": result.get("rollouts", result["updates"] * config["tasks_per_update"] * config["group_size"]),
         **{name: round(sum(line[name] for line in metrics), 1) for name in ("seconds", "env_steps")},
         "events": {line["event"]: line["update"] for line in metrics if line["event"]},
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],  # training success, in points
@@ -207,6 +218,26 @@ def _outcome(run: Path) -> Record:
         "figures": {key: round(value, 4) for key, value in figures.items() if isinstance(value, float)},
         **({"stream": [round(100 * success) for success in stream if success is not None]} if stream else {}),
     }
+
+
+def _outcome_by_task(run: Path, needs: dict[str, Path]) -> Record:
+    result, metrics = folder.read_result(run), folder.read_lines(run / "metrics.jsonl")
+    final = result["details"]["final"]
+    return {
+        "model": models.fingerprint(run / "model"),
+        "needs": {need: models.fingerprint(path / "model") for need, path in needs.items()},
+        "updates": result["updates"],
+        **{name: round(sum(line[name] for line in metrics)) for name in ("seconds", "env_steps")},
+        "curve": [round(100 * (line["success"] or 0)) for line in metrics],
+        "figures": {key: round(value, 4) for key, value in result.items() if isinstance(value, float)},
+        "wins": {split: _by_short_name(figures) for split, figures in final.items()},
+        "wins_no_memory": {split: _by_short_name(f["no_memory"]) for split, f in final.items() if "no_memory" in f},
+    }
+
+
+def _by_short_name(figures: dict[str, Any]) -> dict[str, float]:
+    """A task's id can take 100 characters, and every arm lists them all."""
+    return {sha256(task.encode()).hexdigest()[:10]: rate for task, rate in figures["success_by_task"].items()}
 
 
 def _launch(arguments: list[str], log: Path) -> None:

@@ -60,7 +60,7 @@ def table(experiment: Experiment, records: list[Record]) -> str:
         slopes = [_slope(lead, gain) for lead, gain in zip(leads.T, gains.T, strict=True)]
         claims.append((Claim(f"{gap_test.text} (the slope of gain against lead)", "", "", by=0), slopes, "+.2f"))
     if claims:
-        rows = [[claim.text, len(found), shown(found, form), *_judged(claim, found)] for claim, found, form in claims]
+        rows = [[claim.text, len(found), shown(found, form), *judged(claim, found)] for claim, found, form in claims]
         lines += ["", markdown(["claim", "pairs", "difference (95% interval)", "target", "verdict"], rows)]
     if ranked := experiment.correlation:
         rows = []
@@ -170,7 +170,7 @@ def _measure(run: Record, key: str) -> float:
     return value
 
 
-def _judged(claim: Claim, differences: list[float]) -> tuple[str | None, str]:
+def judged(claim: Claim, differences: list[float]) -> tuple[str | None, str]:
     """The target and the verdict."""
     if claim.at_most is not None:
         _, low, high = interval(differences)

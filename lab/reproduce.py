@@ -9,7 +9,7 @@ from pathlib import Path
 from common import folder
 from common.settings import require
 from envs import UsageError
-from lab import experiment, report
+from lab import by_task, experiment, report
 
 _LAB = Path(__file__).parent
 _SHIPPED = {path.stem: path for path in sorted(_LAB.glob("*.yaml"))}
@@ -17,24 +17,42 @@ _FILES = ("runs.jsonl", "table.md", "figure.png")
 
 
 def reproduce(
-    name: str, out: Path | None = None, jobs: int = 2, repeats: int | None = None, redraw: bool = False
+    name: str,
+    out: Path | None = None,
+    jobs: int = 2,
+    repeats: int | None = None,
+    redraw: bool = False,
+    arms: list[str] | None = None,
 ) -> Path:
-    """Run the experiment, or with `redraw` take its published records. Returns the folder with the table."""
+    """Returns the folder with the table. With `redraw`, and outside any `arms`, the published runs are taken."""
     path = _SHIPPED.get(name.lower(), Path(name))
     require(path.is_file(), f"No experiment '{name}'. Give one of {', '.join(_SHIPPED)}, or the path of a YAML file.")
     plan, out = experiment.read(path), out or Path("runs", "lab", path.stem)
+    unknown = [arm for arm in arms or [] if arm not in plan.arms]
+    require(not unknown, f"{path} has no arm {', '.join(unknown)}. It has {', '.join(plan.arms)}.")
+    published = _published(plan, path.stem) if redraw or arms else {}
+    if (redraw or arms) and not plan.by_task:  # only that kind of table can leave an arm out
+        missing = [arm for arm in plan.arms if arm not in published and arm not in (arms or [])]
+        require(not missing, f"No published runs fit the arms {', '.join(missing)}. Leave out --redraw and --arms.")
     with folder.lock(out):
-        if redraw:
-            records = folder.read_lines(_LAB / "results" / path.stem / "runs.jsonl")
-            published = {(record["arm"], record["n"], record["command"]) for record in records}
-            missing = [key for key, arm in plan.arms.items() if (key, arm.repeats, plan.command(key)) not in published]
-            require(not missing, f"No published runs fit the arms {', '.join(missing)}. Leave out --redraw.")
-        else:
-            records = experiment.run_all(plan, out, jobs, repeats)
+        new = [] if redraw else experiment.run_all(plan, out, jobs, repeats, arms)
+        records = [run for arm in plan.arms for run in [r for r in new if r["arm"] == arm] or published.get(arm, [])]
         folder.write(out / "runs.jsonl", "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
-        folder.write(out / "table.md", report.table(plan, records))
-        report.draw(plan, records, out / "figure.png")
+        table, draw = (by_task.table, by_task.draw) if plan.by_task else (report.table, report.draw)
+        folder.write(out / "table.md", table(plan, records))
+        draw(plan, records, out / "figure.png")
     return out
+
+
+def _published(plan: experiment.Experiment, name: str) -> dict[str, list[experiment.Record]]:
+    """By arm, the published runs, unless its command or that of an arm that it needs has changed since."""
+    records = folder.read_lines(_LAB / "results" / name / "runs.jsonl")
+    current = {}
+    for key, arm in plan.arms.items():
+        runs = [run for run in records if (run["arm"], run["command"]) == (key, plan.command(key))]
+        if len(runs) >= arm.repeats and all(need in current for need in plan.needs(key)):
+            current[key] = runs[: arm.repeats]
+    return current
 
 
 def main() -> None:
@@ -43,6 +61,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="default: runs/lab/NAME; finished runs in it are not repeated")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one core each")
     parser.add_argument("--repeats", type=int, help="at most this many of each arm, for a quick look")
+    parser.add_argument("--arms", nargs="+", help="run only these and what they need; the others are as published")
     parser.add_argument("--redraw", action="store_true", help="train nothing, and use the published runs")
     parser.add_argument("--publish", action="store_true", help="also replace the files in lab/results/NAME")
     given = parser.parse_args()
@@ -53,7 +72,7 @@ def main() -> None:
     if given.publish and given.name.lower() not in _SHIPPED:
         parser.error("--publish takes the name of an experiment in lab/, not a path")
     try:
-        out = reproduce(given.name, given.out, given.jobs, given.repeats, given.redraw)
+        out = reproduce(given.name, given.out, given.jobs, given.repeats, given.redraw, given.arms)
     except UsageError as error:
         parser.exit(2, f"error: {error}\n")
     except KeyboardInterrupt:
