@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
+from tqdm import tqdm
 
 from common import ranks, stopping
 from common.chat import Chat, first_message
@@ -22,6 +23,7 @@ _T = TypeVar("_T")
 _Script = Generator[Future[Any], Any, _T]  # work under way: yields what it waits for, and is sent the result
 _Act = Callable[[int, list[int]], _Script[Reply | None]]  # (turn, prompt) -> a reply, or None to give up
 _PATIENCE = 0.25  # a CPU waits for the environment for at most this share of the sampler's last step
+_BAR_AFTER = 30  # seconds. Only a long batch, such as an evaluation, gets a progress bar of its own
 _MOST_FAULTS = 32  # on one rank, less one for each episode that has ended well since
 
 
@@ -303,17 +305,20 @@ class Player:
                     free.append(slot)
                     self.sampler.release(slot)
 
-        while (waiting or live) and not stopping.requested():
-            while waiting and free:
-                number, slot = waiting.pop(), free.pop()
-                live[slot] = number, start(number, slot), ready
-            advance()
-            started = time.monotonic()
-            if not self.sampler.step() and not (waiting and free):
-                wait([future for *_, future in live.values()], 1, FIRST_COMPLETED)
-            elif ranks.DEVICE.type == "cpu":  # the workers need these cores, and a quick answer joins the next step
+        quiet = ranks.RANK > 0 or not sys.stderr.isatty()
+        with tqdm(total=len(waiting), unit="episode", leave=False, delay=_BAR_AFTER, disable=quiet) as bar:
+            while (waiting or live) and not stopping.requested():
+                while waiting and free:
+                    number, slot = waiting.pop(), free.pop()
+                    live[slot] = number, start(number, slot), ready
                 advance()
-                self.pool.wait(_PATIENCE * (time.monotonic() - started))
+                bar.update(len(results) - bar.n)
+                started = time.monotonic()
+                if not self.sampler.step() and not (waiting and free):
+                    wait([future for *_, future in live.values()], 1, FIRST_COMPLETED)
+                elif ranks.DEVICE.type == "cpu":  # workers need these cores, and a quick answer joins the next step
+                    advance()
+                    self.pool.wait(_PATIENCE * (time.monotonic() - started))
         stopping.check()
         parts, faults = zip(*ranks.gather((results, self._own_faults)), strict=True)
         self.faults = sum(faults)

@@ -285,3 +285,11 @@ def test_a_budget_of_steps_gives_the_run_of_as_many_updates_as_reach_it(settings
         out = tmp_path / str(budget)
         gats.train(gats.Config(**settings | {"updates": 9, "max_env_steps": budget, "out": str(out)}))
         assert outcome(out) == outcome(tmp_path / "two")
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_long_evaluation_shows_its_progress_at_a_terminal(settings, monkeypatch, capsys, terminal):
+    monkeypatch.setattr("common.rollouts._BAR_AFTER", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    gats.train(gats.Config(**settings | {"updates": 0, "eval_tasks": 3, "eval_samples": 2}))
+    assert ("0/6 [00:00<?, ?episode/s]" in capsys.readouterr().err) == terminal
