@@ -216,6 +216,8 @@ class Run:
         self._bar.set_postfix({name: line[name] for name in ("success", "loss", *own) if line[name] is not None}, False)
         self._health.check(line, without_faults(episodes))
         self._spend(self._update, line["env_steps"])
+        if self.cfg.max_env_steps and self._env_steps:  # so that the time left is a fair guess
+            self._bar.total = min(self._last, math.ceil(self._update * self.cfg.max_env_steps / self._env_steps))
 
     def show(
         self, episode: Episode, teacher: Policy, told: Episode | None = None, privileged: str = "", label: str = ""

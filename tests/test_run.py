@@ -277,7 +277,7 @@ def test_trackers_get_the_metrics(settings):
     assert b"logprob_gap" in offline.read_bytes()
 
 
-def test_a_budget_of_steps_gives_the_run_of_as_many_updates_as_reach_it(settings, tmp_path):
+def test_a_budget_of_steps_gives_the_run_of_as_many_updates_as_reach_it(settings, tmp_path, capsys):
     settings |= {"eval_tasks": 2, "eval_every": 0, "save_every": 0}
     gats.train(gats.Config(**settings | {"updates": 2, "out": str(tmp_path / "two")}))
     first, second = (line["env_steps"] for line in lines(tmp_path / "two" / "metrics.jsonl"))
@@ -285,6 +285,7 @@ def test_a_budget_of_steps_gives_the_run_of_as_many_updates_as_reach_it(settings
         out = tmp_path / str(budget)
         gats.train(gats.Config(**settings | {"updates": 9, "max_env_steps": budget, "out": str(out)}))
         assert outcome(out) == outcome(tmp_path / "two")
+    assert "| 2/9 " not in capsys.readouterr().err  # the progress bar ends with the budget
 
 
 @pytest.mark.parametrize("terminal", [True, False])
