@@ -64,6 +64,12 @@ def test_the_docs_show_the_present_budget():
     assert memory_budget._table() in (ROOT / "docs" / "gpus.md").read_text()
 
 
+@pytest.mark.parametrize("name", ["gats.py", "ovcsd.py", "pi_selection.py", "opd_evolver.py"])
+def test_the_readme_counts_a_methods_lines_to_within_a_twentieth(name):
+    (stated,) = re.findall(rf"\[code\]\({name}\).*?\| (\d+) \|", (ROOT / "README.md").read_text())
+    assert int(stated) == pytest.approx((ROOT / name).read_text().count("\n"), rel=0.05)
+
+
 def blank(text):
     return "\n" * text.count("\n")
 
