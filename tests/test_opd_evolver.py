@@ -304,9 +304,9 @@ def test_with_nothing_to_learn_from_a_run_still_ends(evolves):
 
 
 def test_hindsight_that_does_not_fit_is_left_out_and_never_cut(evolves, one_update, learned):
-    longest = max(len(told.turns[-1].prompt) for pairs in one_update[1].values() for _, told in pairs)
+    longest = max(len(told.turns[-1].prompt) for samples in one_update[1].values() for _, told, _ in samples)
     run = train(evolves, updates=1, max_context=longest)
-    too_long = sum(len(told.turns[-1].prompt) >= longest for pairs in learned[0].values() for _, told in pairs)
+    too_long = sum(len(told.turns[-1].prompt) >= longest for samples in learned[0].values() for _, told, _ in samples)
     (line,) = lines(run / "metrics.jsonl")
     assert line["left_out"] == too_long > 0 and line["gradient_norm"] > 0
 

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -128,7 +129,9 @@ def test_a_file_of_actions_from_windows_and_no_torch(echo):
 def test_leaving_at_a_terminal_closes_the_environment(echo, tmp_path, key, status):
     keyboard, terminal = pty.openpty()
     command = [sys.executable, "-m", "tools.play", echo, "--env_args", f'{{"note": "{tmp_path / "note"}"}}']
-    with subprocess.Popen(command, cwd=ROOT, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as game:
+    streams = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit ignoring it
+    with subprocess.Popen(command, cwd=ROOT, preexec_fn=listen, **streams) as game:
         try:
             assert any(b"Task c." in line for line in game.stdout)
             game.send_signal(signal.SIGINT) if key == "Ctrl-C" else os.write(keyboard, b"\x04")
