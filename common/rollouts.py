@@ -147,29 +147,18 @@ class Player:
 
         return self._run(len(tasks), script)
 
-    def answer(self, prompts: dict[str, str], temperature: float) -> dict[str, str]:
-        """One reply to each prompt, with no environment. A prompt's key seeds it."""
-        keys = list(prompts)
-
-        def script(number: int, slot: int) -> _Script[str]:
-            prompt = self.chat.opening(prompts[keys[number]])
-            if len(prompt) + self.cfg.max_new_tokens > self.cfg.max_context:
-                return ""
-            reply = yield from self._sampling(slot, keys[number], temperature)(0, prompt)
-            return self.chat.decode(reply[0]) if reply else ""
-
-        return dict(zip(keys, self._run_awake(len(keys), script), strict=True))
-
-    def ask(self, prompts: list[str], key: str, temperature: float) -> list[Episode]:
+    def ask(self, prompts: list[str], key: str | list[str], temperature: float) -> list[Episode]:
         """A dialogue of one reply for each prompt, with no environment."""
         self.talk(dialogues := [Episode("", prompt) for prompt in prompts], key, temperature)
         return dialogues
 
-    def talk(self, dialogues: list[Episode], key: str, temperature: float) -> None:
+    def talk(self, dialogues: list[Episode], key: str | list[str], temperature: float) -> None:
         """Add a turn to each dialogue that has not ended. Its opening is the whole first message.
 
         The caller writes the turn's observation. A dialogue that has no room for a reply ends instead.
+        Samples depend on `key` and the dialogue's place, or on its own key alone if each has one.
         """
+        keys = key if isinstance(key, list) else [f"{key}/{place}" for place in range(len(dialogues))]
         prompts = {}
         for place, dialogue in enumerate(dialogues):
             if dialogue.is_open:
@@ -179,7 +168,7 @@ class Player:
         places = [place for place in prompts if dialogues[place].is_open]
 
         def script(number: int, slot: int) -> _Script[Any]:
-            return self._sampling(slot, f"{key}/{places[number]}", temperature)(0, prompts[places[number]])
+            return self._sampling(slot, keys[places[number]], temperature)(0, prompts[places[number]])
 
         for place, (reply, logprobs) in zip(places, self._run_awake(len(places), script), strict=True):
             text, cut_off = self.chat.decode(reply), reply[-1] not in self.chat.stop_ids

@@ -1,6 +1,5 @@
 """Skills for a teacher's prompt: the environment's own or a file's, and the check that they help."""
 
-import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from common import ranks
+from common import ranks, records
 from common.episodes import flatten, success_rate
 from common.rollouts import Player
 from common.run import Run
@@ -40,7 +39,7 @@ class Skills:
         require(file or provides(run.env, "skills"), f"{run.cfg.env} has no skills. Give some with --skills FILE.")
         source = read(Path(file).expanduser(), run.env) if file else run.env.skills
         self._texts = {task: source(task) for task in run.splits["train"]}
-        digest = hashlib.sha256(json.dumps(self._texts, sort_keys=True).encode()).hexdigest()
+        digest = records.digest(self._texts)
         require(
             self._check.digest in (None, digest),
             f"The skills have changed since {run.folder} began. Restore them, or give another --out.",

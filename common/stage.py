@@ -1,6 +1,5 @@
 """A training that must finish before this one starts, such as a teacher's. Its result is kept and reused."""
 
-import hashlib
 import json
 import os
 import socket
@@ -10,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from common import folder, models, ranks, stopping
+from common import folder, models, ranks, records, stopping
 from common.settings import Settings, require
 
 
@@ -25,7 +24,7 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     decisive = {name: value for name, value in settings.items() if name not in folder.FREE_SETTINGS}
     if models.shipped_name(settings["student"]):
         decisive["student"] = models.fingerprint(settings["student"])  # it may change with the package
-    digest = hashlib.sha256(json.dumps([module, decisive], sort_keys=True).encode()).hexdigest()[:10]
+    digest = records.digest([module, decisive])
     out = Path("runs", "stages", f"{Path(settings['student']).name}-{Path(cfg.env).stem}-{digest}")
     if ranks.gather((out / "result.json").is_file())[0]:
         ranks.say(f"Reusing {out}, which was trained with the same settings.")

@@ -87,9 +87,11 @@ class Writer:
         if not prompts:
             return
         player = self._run.guest(self._name, max_new_tokens=self._tokens, max_context=10**9)
-        pending, size = list(prompts.items()), player.cfg.parallel_episodes * ranks.SIZE
+        pending, size = list(prompts), player.cfg.parallel_episodes * ranks.SIZE
         for start in range(0, len(pending), size):
-            yield from player.answer(dict(pending[start : start + size]), _TEMPERATURE).items()
+            keys = pending[start : start + size]
+            for key, dialogue in zip(keys, player.ask([prompts[key] for key in keys], keys, _TEMPERATURE), strict=True):
+                yield key, dialogue.turns[0].text if dialogue.turns else ""
 
     def _from_endpoint(self, prompts: dict[str, str]) -> Iterator[tuple[str, str]]:
         """Rank 0 asks. After a failure it sends nothing new, but still takes the answers that are under way."""

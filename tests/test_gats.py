@@ -225,9 +225,18 @@ def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypat
     assert len(rates) == 3
     assert json.loads(Path(settings["out"], "result.json").read_text())["teacher_score"] == approx(sum(rates) / 3)
     shutil.rmtree(settings["out"])
-    monkeypatch.setattr("subprocess.run", None)
+    monkeypatch.setattr("common.stage.subprocess", None)
     gats.train(gats.Config(**settings | {"schedule": "fixed", "micro_batch_tokens": 99}))
     assert f"Reusing {stage}" in capfd.readouterr().out
     monkeypatch.chdir(stage)  # where there is no runs/stages: a continued run keeps the teacher that it began with
     gats.train(gats.Config(**settings | {"schedule": "fixed", "updates": 2}))
     assert len(lines(Path(settings["out"], "metrics.jsonl"))) == 2
+
+
+def test_a_cloned_teacher_is_scored_on_its_own_rollouts(settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings |= {"teacher_score": None, "teacher_training": "sft", "teacher_updates": 20, "teacher_lr": 1e-2}
+    gats.train(gats.Config(**settings | {"updates": 1, "max_turns": 1}))
+    (stage,) = Path("runs/stages").iterdir()
+    theirs, ours = (json.loads(Path(run, "result.json").read_text()) for run in (stage, settings["out"]))
+    assert ours["teacher_score"] == theirs["train_success"] >= 0.9

@@ -190,3 +190,10 @@ def test_draws_follow_the_tempered_distribution():
     torch.testing.assert_close(torch.tensor(tokens[:5000]).bincount() / 5000, expected, atol=0.015, rtol=0)
     torch.testing.assert_close(torch.tensor(logprobs[:5000]), expected.log()[tokens[:5000]])
     assert set(tokens[5000:]) == {0}
+
+
+def test_a_reply_with_its_own_key_does_not_depend_on_its_place(loaded, student):
+    with loaded(student, max_new_tokens=8) as (_, player):
+        forth, back = (player.ask(["1"] * 4, list(keys), 5.0) for keys in ("abcd", "dcba"))
+    replies = [tuple(dialogue.turns[0].reply) for dialogue in forth]
+    assert len(set(replies)) == 4 and replies[::-1] == [tuple(dialogue.turns[0].reply) for dialogue in back]
