@@ -8,7 +8,7 @@ import shlex
 import sys
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import product
@@ -160,18 +160,22 @@ def run_all(
         wanted |= set(experiment.needs(name) if name in wanted else [])
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # for the runs: one CPU core each
     _PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
+    counts = {name: min(arm.repeats, repeats or arm.repeats) for name, arm in experiment.arms.items() if name in wanted}
+    order = [(name, n) for name, count in counts.items() for n in range(1, count + 1)]
     runs: dict[tuple[str, int], Future[Record]] = {}
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        for name, arm in ((name, arm) for name, arm in experiment.arms.items() if name in wanted):
-            for n in range(1, min(arm.repeats, repeats or arm.repeats) + 1):
+    with ThreadPoolExecutor(jobs) as pool:
+        while len(runs) < len(order):  # a free core takes the first run that has no other to wait for
+            done = {key for key, run in runs.items() if run.done()}
+            ready = [(a, n) for a, n in order if (a, n) not in runs and {(b, n) for b in experiment.needs(a)} <= done]
+            if ready and len(runs) - len(done) < jobs:
+                name, n = ready[0]
                 needs = {need: runs[need, n] for need in experiment.needs(name)}
                 runs[name, n] = pool.submit(_run, experiment, name, n, needs, out)
-        errors = [str(error) for run in runs.values() if isinstance(error := run.exception(), UsageError)]
-    finally:
-        pool.shutdown(cancel_futures=True)
+            else:
+                wait([run for key, run in runs.items() if key not in done], return_when=FIRST_COMPLETED)
+    errors = [str(error) for key in order if isinstance(error := runs[key].exception(), UsageError)]
     require(not errors, "\n".join([*dict.fromkeys(errors), "Finished runs are kept."]))
-    return [run.result() for run in runs.values()]
+    return [runs[key].result() for key in order]
 
 
 def _run(experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Record]], out: Path) -> Record:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -232,6 +233,26 @@ def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path
     shutil.rmtree(out / "teacher-1")
     with pytest.raises(UsageError, match="gats-1 was made by another command or from other runs"):
         reproduce(str(plan), out)
+
+
+def test_a_run_that_waits_for_another_keeps_no_core_idle(tmp_path, monkeypatch):
+    arms = {"slow": "gats", "its_test": "gats --student $slow", "other": "gats", "last": "gats"}
+    plan = experiment.Experiment("", "", {name: experiment.Arm(run) for name, run in arms.items()})
+    ended, last_ended = [], threading.Event()
+
+    def run(plan, arm, n, needs, out):
+        for need in needs.values():
+            need.result()
+        if arm == "slow":
+            last_ended.wait(20)
+        ended.append(arm)
+        if arm == "last":
+            last_ended.set()
+        return {"arm": arm}
+
+    monkeypatch.setattr(experiment, "_run", run)
+    assert [record["arm"] for record in experiment.run_all(plan, tmp_path, jobs=2)] == list(arms)
+    assert ended == ["other", "last", "slow", "its_test"]
 
 
 def test_ctrl_c_ends_every_run_and_the_same_command_continues(tmp_path):
