@@ -12,6 +12,8 @@ from typing import Any
 from common import folder, models, ranks, records, stopping
 from common.settings import Settings, require
 
+_OF_EVALUATION = ("eval_tasks", "eval_samples", "eval_temperature")  # they do not change the weights
+
 
 def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     """Run `python -m module` on all ranks, with the shared settings of `cfg` and `changes`, and return its folder.
@@ -21,7 +23,7 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     """
     settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)}
     settings |= {"max_env_steps": None} | changes  # that budget is the student's
-    decisive = {name: value for name, value in settings.items() if name not in folder.FREE_SETTINGS}
+    decisive = {name: value for name, value in settings.items() if name not in {*folder.FREE_SETTINGS, *_OF_EVALUATION}}
     if models.shipped_name(settings["student"]):
         decisive["student"] = models.fingerprint(settings["student"])  # it may change with the package
     digest = records.digest([module, decisive])
@@ -29,6 +31,8 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     if ranks.gather((out / "result.json").is_file())[0]:
         ranks.say(f"Reusing {out}, which was trained with the same settings.")
         return out
+    if ranks.gather((out / "config.yaml").is_file())[0]:  # it was stopped, and must end as it began
+        settings |= {name: value for name, value in folder.read_config(out).items() if name in _OF_EVALUATION}
     models.load_model(cfg.student)  # only maps the file: a broken student should not come to light after the stage
     ranks.say(
         f"An extra stage comes first: {module} trains {settings['student']} for {settings['updates']} updates. "

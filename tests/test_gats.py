@@ -225,11 +225,15 @@ def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypat
     assert len(rates) == 3
     assert json.loads(Path(settings["out"], "result.json").read_text())["teacher_score"] == approx(sum(rates) / 3)
     shutil.rmtree(settings["out"])
+    (stage / "result.json").unlink()  # as if it had been stopped
+    gats.train(gats.Config(**settings | {"eval_temperature": 0.0}))
+    assert f"Continuing {stage}" in capfd.readouterr().out
+    shutil.rmtree(settings["out"])
     monkeypatch.setattr("common.stage.subprocess", None)
-    gats.train(gats.Config(**settings | {"schedule": "fixed", "micro_batch_tokens": 99}))
+    gats.train(gats.Config(**settings | {"schedule": "fixed", "micro_batch_tokens": 99, "eval_samples": 2}))
     assert f"Reusing {stage}" in capfd.readouterr().out
     monkeypatch.chdir(stage)  # where there is no runs/stages: a continued run keeps the teacher that it began with
-    gats.train(gats.Config(**settings | {"schedule": "fixed", "updates": 2}))
+    gats.train(gats.Config(**settings | {"schedule": "fixed", "updates": 2, "eval_samples": 2}))
     assert len(lines(Path(settings["out"], "metrics.jsonl"))) == 2
 
 
