@@ -155,9 +155,9 @@ def run_all(
     experiment: Experiment, out: Path, jobs: int, repeats: int | None = None, only: list[str] | None = None
 ) -> list[Record]:
     """Run what is not finished in `out`, `jobs` at a time. One run's failure stops only those that need it."""
-    wanted = set(only or experiment.arms)
+    wanted, needs = set(only or experiment.arms), {name: experiment.needs(name) for name in experiment.arms}
     for name in reversed(experiment.arms):  # an arm needs only earlier ones
-        wanted |= set(experiment.needs(name) if name in wanted else [])
+        wanted |= set(needs[name] if name in wanted else [])
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # for the runs: one CPU core each
     _PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
     counts = {name: min(arm.repeats, repeats or arm.repeats) for name, arm in experiment.arms.items() if name in wanted}
@@ -166,11 +166,10 @@ def run_all(
     with ThreadPoolExecutor(jobs) as pool:
         while len(runs) < len(order):  # a free core takes the first run that has no other to wait for
             done = {key for key, run in runs.items() if run.done()}
-            ready = [(a, n) for a, n in order if (a, n) not in runs and {(b, n) for b in experiment.needs(a)} <= done]
+            ready = [(a, n) for a, n in order if (a, n) not in runs and {(b, n) for b in needs[a]} <= done]
             if ready and len(runs) - len(done) < jobs:
                 name, n = ready[0]
-                needs = {need: runs[need, n] for need in experiment.needs(name)}
-                runs[name, n] = pool.submit(_run, experiment, name, n, needs, out)
+                runs[name, n] = pool.submit(_run, experiment, name, n, {b: runs[b, n] for b in needs[name]}, out)
             else:
                 wait([run for key, run in runs.items() if key not in done], return_when=FIRST_COMPLETED)
     errors = [str(error) for key in order if isinstance(error := runs[key].exception(), UsageError)]
