@@ -35,13 +35,16 @@ arms:
       --pi action --hint_role user --score_tasks 0
   hinted_test: {label: distilling from a hint, run: baselines.grpo --student $hinted --updates 0 --eval_tasks 140}
 
-  evolver:  # the stream takes about half of the steps
+  evolver:  # the stream takes about half of the steps. The maintainer's long dialogue is cut down, to save time
     run: >
       opd_evolver --student $start --max_env_steps 3000 --lr 2e-5 --tasks_per_update 8
-      --stream_tasks 120 --updates 16 --lora_rank 0 --embedder words --retrieved 1
+      --stream_tasks 120 --updates 16
+      --lora_rank 0 --embedder words --retrieved 1 --listed_records 6 --maintenance_turns 2
   evolver_test:
     label: OPD-Evolver
-    run: opd_evolver --student $evolver --updates 0 --eval_tasks 140 --lora_rank 0 --embedder words --retrieved 1
+    run: >
+      opd_evolver --student $evolver --updates 0 --eval_tasks 140
+      --lora_rank 0 --embedder words --retrieved 1 --listed_records 6 --maintenance_turns 2
 
 claims:
   - {text: GRPO ends above the start, arm: grpo_test, above: start_test, by: 10}
