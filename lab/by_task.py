@@ -1,4 +1,8 @@
-"""The table and figure of an experiment whose arms run once, and are paired by held-out task instead of by repeat."""
+"""The table and figure of an experiment whose arms run once, and are paired by held-out task instead of by repeat.
+
+Another CPU rounds its way to other weights. So a run's `n` says which copy of the start it comes from, and runs are
+compared only within one copy.
+"""
 
 from pathlib import Path
 from statistics import fmean
@@ -14,19 +18,40 @@ A claim *holds* if its mean meets the target and its interval lies above 0. It *
 below the target. Otherwise it is *unclear*."""
 
 
+def join(experiment: Experiment, published: list[Record], new: list[Record]) -> list[Record]:
+    """The new runs go into the copy whose start has their weights, or else they begin another."""
+    copies = _copies(published)
+    starts = {run["arm"]: run["model"] for run in new if not run["needs"]}
+    same = [n for n, runs in copies.items() if all(runs[a]["model"] == starts[a] for a in starts.keys() & runs)]
+    n = same[0] if same else max(copies, default=0) + 1
+    copies[n] = copies.get(n, {}) | {run["arm"]: run | {"n": n} for run in new}
+    return [runs[arm] for runs in copies.values() for arm in experiment.arms if arm in runs]
+
+
 def table(experiment: Experiment, records: list[Record]) -> str:
-    runs, splits = {run["arm"]: run for run in records}, [*dict.fromkeys(s for run in records for s in run["wins"])]
+    copies, lines = _copies(records), [f"# {experiment.title}"]
+    for n, runs in copies.items():
+        if len(copies) > 1:
+            lines += ["", f"## Start {n}"]
+        lines += _section(experiment, runs)
+    ran = {run["arm"] for run in records}
+    if missing := [arm.label for name, arm in experiment.arms.items() if arm.label and name not in ran]:
+        lines += ["", f"Not run: {', '.join(missing)}."]
+    if len(copies) > 1:
+        lines += ["", "The starts were made by one command, but their weights differ. Each has its own comparisons."]
+    return "\n".join([*lines, _NOTES]) + "\n"
+
+
+def _section(experiment: Experiment, runs: dict[str, Record]) -> list[str]:
+    splits = [*dict.fromkeys(split for run in runs.values() for split in run["wins"])]
     rows: list[list[object]] = []
     for label, name, key in _rows(experiment, runs):
-        if name not in runs:
-            rows.append([label, "not run", *[None] * (len(splits) + 3)])
-            continue
         wins, trained = runs[name][key], runs[next(iter(experiment.needs(name)), name)]  # it evaluates its first need
         rates = [f"{100 * fmean(wins[split].values()):.1f}" for split in splits]
         costs = [trained["updates"], f"{trained['env_steps']:,}", f"{trained['seconds'] / 60:.0f}"]
         rows.append([label, shown([*_points(wins).values()], ".1f"), *rates, *costs])
     header = ["arm", "success, % (95% interval)", *splits, "updates", "environment steps", "minutes"]
-    lines = [f"# {experiment.title}", "", markdown(header, rows)]
+    lines = ["", markdown(header, rows)]
 
     rows = []
     for claim in experiment.claims:
@@ -36,36 +61,46 @@ def table(experiment: Experiment, records: list[Record]) -> str:
             rows.append([claim.text, len(differences), shown(differences, "+.1f"), *judged(claim, differences)])
     if rows:
         lines += ["", markdown(["claim", "tasks", "difference (95% interval)", "target", "verdict"], rows)]
-    for run in records:
+    for run in runs.values():
         for need in (need for need, digest in run["needs"].items() if digest != runs[need]["model"]):
             lines += ["", f"**`{run['arm']}` began from other weights of `{need}`,** made by the same command."]
-    return "\n".join([*lines, _NOTES]) + "\n"
+    return lines
 
 
 def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    runs = {run["arm"]: run for run in records}
+    copies = _copies(records)
     rows = [
-        (label, [*_points(runs[name][key]).values()]) for label, name, key in _rows(experiment, runs) if name in runs
+        (label, n, [*_points(runs[name][key]).values()])
+        for n, runs in copies.items()
+        for label, name, key in _rows(experiment, runs)
     ]
     figure = Figure(figsize=(7, 1.2 + 0.35 * len(rows)), layout="constrained")
     axes = figure.add_subplot(title="Held-out success, and the 95% interval", xlabel="%", xlim=(0, 100))
-    for place, (_, points) in enumerate(rows):
-        axes.errorbar(fmean(points), place, xerr=radius(points), fmt="o", capsize=3)
-    axes.set_yticks(range(len(rows)), [label for label, _ in rows])
+    bars = {}
+    for place, (_, n, points) in enumerate(rows):
+        bars[f"start {n}"] = axes.errorbar(fmean(points), place, xerr=radius(points), fmt=f"oC{n - 1}", capsize=3)
+    if len(copies) > 1:
+        axes.legend(bars.values(), bars.keys())
+    axes.set_yticks(range(len(rows)), [label for label, _, _ in rows])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
+
+
+def _copies(records: list[Record]) -> dict[int, dict[str, Record]]:
+    """The runs by n, and then by arm."""
+    return {n: {run["arm"]: run for run in records if run["n"] == n} for n in sorted({run["n"] for run in records})}
 
 
 def _rows(experiment: Experiment, runs: dict[str, Record]) -> list[tuple[str, str, str]]:
     """(label, arm, key in its record). An agent with a memory gets a second row, without it."""
     rows = []
     for name, arm in experiment.arms.items():
-        if arm.label:
+        if arm.label and name in runs:
             rows.append((arm.label, name, "wins"))
-            if runs.get(name, {}).get("wins_no_memory"):
+            if runs[name].get("wins_no_memory"):
                 rows.append((f"{arm.label}, with no memory", name, "wins_no_memory"))
     return rows
 

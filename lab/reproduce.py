@@ -36,7 +36,10 @@ def reproduce(
         require(not missing, f"No published runs fit the arms {', '.join(missing)}. Leave out --redraw and --arms.")
     with folder.lock(out):
         new = [] if redraw else experiment.run_all(plan, out, jobs, repeats, arms)
-        records = [run for arm in plan.arms for run in [r for r in new if r["arm"] == arm] or published.get(arm, [])]
+        if plan.by_task:
+            records = by_task.join(plan, [run for runs in published.values() for run in runs], new)
+        else:
+            records = [run for arm in plan.arms for run in [r for r in new if r["arm"] == arm] or published[arm]]
         folder.write(out / "runs.jsonl", "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
         table, draw = (by_task.table, by_task.draw) if plan.by_task else (report.table, report.draw)
         folder.write(out / "table.md", table(plan, records))
@@ -47,11 +50,12 @@ def reproduce(
 def _published(plan: experiment.Experiment, name: str) -> dict[str, list[experiment.Record]]:
     """By arm, the published runs, unless its command or that of an arm that it needs has changed since."""
     records = folder.read_lines(_LAB / "results" / name / "runs.jsonl")
-    current = {}
+    current: dict[str, list[experiment.Record]] = {}
     for key, arm in plan.arms.items():
         runs = [run for run in records if (run["arm"], run["command"]) == (key, plan.command(key))]
-        if len(runs) >= arm.repeats and all(need in current for need in plan.needs(key)):
-            current[key] = runs[: arm.repeats]
+        runs = [run for run in runs if all(run["n"] in {r["n"] for r in current.get(a, [])} for a in plan.needs(key))]
+        if len(runs) >= arm.repeats:
+            current[key] = runs if plan.by_task else runs[: arm.repeats]
     return current
 
 

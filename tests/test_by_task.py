@@ -1,5 +1,6 @@
 """An experiment that is paired by task, and the clone that the one on ALFWorld starts from."""
 
+import json
 import shutil
 
 import pytest
@@ -29,7 +30,8 @@ def record(arm, seen="", unseen="", **more):
     order = reversed if arm == "b" else list
     digits = {"seen": seen, "unseen": unseen}
     wins = {s: dict(order([(f"{s}{i}", int(won)) for i, won in enumerate(d)])) for s, d in digits.items() if d}
-    return {"arm": arm, "wins": wins, "model": "1", "needs": {}, "updates": 0, "env_steps": 0, "seconds": 0} | more
+    costs = {"updates": 0, "env_steps": 0, "seconds": 0}
+    return {"arm": arm, "n": 1, "wins": wins, "model": "1", "needs": {}} | costs | more
 
 
 def test_a_worked_table(tmp_path):
@@ -44,9 +46,29 @@ def test_a_worked_table(tmp_path):
     assert "| Better | 5 | +20.0 (-35.5 to +75.5) | 10 | **unclear** |" in table
     assert "| A | 40.0 (-28.0 to 108.0) | 66.7 | 0.0 | 7 | 3,010 | 30 |" in table
     assert "| A, with no memory | 20.0 (-35.5 to 75.5) | 0.0 | 50.0 | 7 |" in table
-    assert "| C | not run |" in table and "Absent" not in table and "other weights" not in table
+    assert "Not run: C." in table and "Absent" not in table and "other weights" not in table
     records[0]["model"] = "2"
     assert "`a` began from other weights of `t`" in by_task.table(plan, records)
+    by_task.draw(plan, records, tmp_path / "figure.png")
+
+
+def test_runs_are_compared_only_with_those_from_the_same_weights(tmp_path):
+    arms = {"t": experiment.Arm("")} | {name: experiment.Arm("x $t", label=name.upper()) for name in "abc"}
+    claims = [experiment.Claim(f"{name} wins", name, "b") for name in "ac"]
+    plan = experiment.Experiment("T", "", arms, claims, by_task=True)
+
+    def trained(weights, **wins):
+        return [record("t", model=weights), *(record(arm, won, needs={"t": weights}) for arm, won in wins.items())]
+
+    records = by_task.join(plan, trained("amd", a="1100", b="1000"), trained("intel", c="0000"))
+    assert "c wins" not in by_task.table(plan, records)  # the published b is no baseline for it
+    records = by_task.join(plan, records, trained("intel", b="1110"))
+    records = by_task.join(plan, records, trained("amd", a="1110"))
+    assert [f"{run['arm']}{run['n']}" for run in records] == ["t1", "a1", "b1", "t2", "b2", "c2"]
+    assert by_task.join(plan, records, []) == records
+    first, second = by_task.table(plan, records).split("## Start 2")
+    assert "| a wins | 4 | +50.0" in first and "c wins" not in first
+    assert "| c wins | 4 | -75.0" in second and "a wins" not in second and "Not run" not in second
     by_task.draw(plan, records, tmp_path / "figure.png")
 
 
@@ -54,7 +76,7 @@ def test_arms_run_apart_join_the_published_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(reproduce, "_LAB", tmp_path)
     (plan := tmp_path / "plan.yaml").write_text(PLAN)
     out = reproduce.reproduce(str(plan), tmp_path / "out", arms=["start_test"])
-    assert "| GRPO | not run |" in (out / "table.md").read_text()
+    assert "Not run: GRPO." in (out / "table.md").read_text()
     (tmp_path / "results" / "plan").mkdir(parents=True)
     shutil.copy(out / "runs.jsonl", tmp_path / "results" / "plan")
     shutil.rmtree(out / "start_test-1")
@@ -64,6 +86,19 @@ def test_arms_run_apart_join_the_published_ones(tmp_path, monkeypatch):
     _, _, trained, tested = lines(out / "runs.jsonl")
     assert trained["updates"] == 1 and tested["needs"] == {"grpo": trained["model"]}
     assert sum(tested["wins"]["test"].values()) / 5 == result(out / "grpo_test-1")["final"]["test"]
+
+    (tmp_path / "results" / "plan" / "runs.jsonl").write_text(
+        "".join(json.dumps(run | {"model": "another CPU's"}) + "\n" for run in lines(out / "runs.jsonl")[:1])
+    )
+    reproduce.reproduce(str(plan), out, arms=["grpo_test"])
+    shutil.copy(out / "runs.jsonl", tmp_path / "results" / "plan")
+    reproduce.reproduce(str(plan), out, redraw=True)
+    assert [f"{run['arm']} {run['n']}" for run in lines(out / "runs.jsonl")] == [
+        "start 1",
+        "start 2",
+        "grpo 2",
+        "grpo_test 2",
+    ]
 
     plan.write_text(PLAN.replace("--held_back 4", "--held_back 5"))  # all that builds on the start is now stale
     assert reproduce._published(experiment.read(plan), "plan") == {}
