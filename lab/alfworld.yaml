@@ -19,6 +19,7 @@ arms:
 
   teacher:  # the start, cloned further. Its steps are not in GATS's 3,000
     run: baselines.sft --student $start --updates 20 --tasks_per_update 8 --minibatch_turns 10 --lr 1e-4 --score_tasks 32
+  teacher_test: {label: GATS's teacher, run: baselines.grpo --student $teacher --updates 0 --eval_tasks 140}
   gats:
     run: gats --student $start --max_env_steps 3000 --lr 2e-5 --tasks_per_update 2 --group_size 4 --teacher $teacher
   gats_test: {label: GATS, run: baselines.grpo --student $gats --updates 0 --eval_tasks 140}
@@ -50,6 +51,7 @@ claims:
   - {text: GRPO ends above the start, arm: grpo_test, above: start_test, by: 10}
   - {text: GATS ends above the start, arm: gats_test, above: start_test, by: 10}
   - {text: GATS ends above GRPO, arm: gats_test, above: grpo_test, by: 0}
+  - {text: GATS ends above its teacher, arm: gats_test, above: teacher_test}
   - {text: OVCSD ends above the start, arm: ovcsd_test, above: start_test, by: 10}
   - {text: OVCSD ends above GRPO, arm: ovcsd_test, above: grpo_test, by: 0}
   - {text: Distilling from a hint ends above the start, arm: hinted_test, above: start_test, by: 10}
