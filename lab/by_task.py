@@ -7,7 +7,7 @@ compared only within one copy.
 from pathlib import Path
 from statistics import fmean
 
-from lab.experiment import Experiment, Record
+from lab.experiment import Claim, Experiment, Record
 from lab.report import judged
 from tools.summary import markdown, radius, shown
 
@@ -53,10 +53,14 @@ def _section(experiment: Experiment, runs: dict[str, Record]) -> list[str]:
     header = ["arm", "success, % (95% interval)", *splits, "updates", "environment steps", "minutes"]
     lines = ["", markdown(header, rows)]
 
+    claims = [(claim, "wins") for claim in experiment.claims]  # with the key in the record of the arm `above`
+    for _, name, key in _rows(experiment, runs):
+        if key == "wins_no_memory":
+            claims.append((Claim(f"{experiment.arms[name].label} gains from its memory", name, name), key))
     rows = []
-    for claim in experiment.claims:
+    for claim, key in claims:
         if claim.arm in runs and claim.above in runs:
-            ours, theirs = (_points(runs[name]["wins"]) for name in (claim.arm, claim.above))
+            ours, theirs = _points(runs[claim.arm]["wins"]), _points(runs[claim.above][key])
             differences = [ours[task] - theirs[task] for task in ours if task in theirs]
             rows.append([claim.text, len(differences), shown(differences, "+.1f"), *judged(claim, differences)])
     if rows:

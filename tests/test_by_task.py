@@ -46,6 +46,9 @@ def test_a_worked_table(tmp_path):
     assert "| Better | 5 | +20.0 (-35.5 to +75.5) | 10 | **unclear** |" in table
     assert "| A | 40.0 (-28.0 to 108.0) | 66.7 | 0.0 | 7 | 3,010 | 30 |" in table
     assert "| A, with no memory | 20.0 (-35.5 to 75.5) | 0.0 | 50.0 | 7 |" in table
+    # With its memory A wins two more seen tasks, and loses an unseen one: a standard error of 37.4.
+    assert "| A gains from its memory | 5 | +20.0 (-83.9 to +123.9) | | as measured |" in table
+    assert "B gains" not in table
     assert "Not run: C." in table and "Absent" not in table and "other weights" not in table
     records[0]["model"] = "2"
     assert "`a` began from other weights of `t`" in by_task.table(plan, records)
