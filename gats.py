@@ -36,12 +36,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from common import folder, models, ranks
+from common import models, ranks
 from common.episodes import Episode, Turn, flatten, success_rate
 from common.policy import Policy
-from common.run import Run
-from common.settings import Settings, main, require
-from common.stage import train_stage
+from common.run import Run, folder, main
+from common.run.stage import train_stage
+from common.settings import Settings, require
 
 
 @dataclass

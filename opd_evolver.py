@@ -39,17 +39,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common import folder, ranks
-from common import memory as store
-from common.embedding import Embed, embedder
+from common import ranks
 from common.episodes import Episode, Turn, flatten, success_rate, turns_of
 from common.logits import token_divergence
-from common.memory import Found, Memory, Record, Step
 from common.packing import split_minibatches
 from common.policy import Policy, Student
+from common.privileged import memory as store
+from common.privileged.embedding import Embed, embedder
+from common.privileged.memory import Found, Memory, Record, Step
 from common.rollouts import Player
-from common.run import Run, in_epochs
-from common.settings import Settings, main, require
+from common.run import Run, folder, in_epochs, main
+from common.settings import Settings, require
 
 
 @dataclass

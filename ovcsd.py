@@ -43,15 +43,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from common import folder
 from common.episodes import Episode, Turn, flatten, turns_of
 from common.logits import sampled_kl, top_k_kl
 from common.packing import split_minibatches
 from common.policy import Policy, Student
+from common.privileged.skills import Skills
 from common.rollouts import Branch, Player
-from common.run import Run
-from common.settings import Settings, main
-from common.skills import Skills
+from common.run import Run, folder, main
+from common.settings import Settings
 from envs import Env
 
 

@@ -45,13 +45,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import folder, models, ranks, records
+from common import models, ranks
 from common.episodes import Episode, Turn, flatten, success_rate, turns_of, without_faults
 from common.policy import Policy, Student
+from common.privileged.writer import Writer
 from common.rollouts import Player
-from common.run import Run
-from common.settings import Settings, main, require
-from common.writer import Writer
+from common.run import Run, folder, main, records
+from common.settings import Settings, require
 from envs import Env, provides
 from envs.passcode import Passcode
 

@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from common.episodes import Episode, Turn, flatten
-from common.run import Run
-from common.settings import Settings, main
+from common.run import Run, main
+from common.settings import Settings
 
 
 @dataclass

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from common import memory as store
-from common.embedding import Embed, embedder
 from common.episodes import Episode
-from common.memory import Memory, Record, Step
+from common.privileged import memory as store
+from common.privileged.embedding import Embed, embedder
+from common.privileged.memory import Memory, Record, Step
 from common.rollouts import Player
-from common.run import Run
-from common.settings import Settings, main, require
+from common.run import Run, main
+from common.settings import Settings, require
 
 
 @dataclass

@@ -25,9 +25,9 @@ from torch import Tensor
 
 from common.episodes import Episode, Turn, flatten, turns_of
 from common.logits import sampled_kl
-from common.run import Run
-from common.settings import Settings, main
-from common.skills import Skills
+from common.privileged.skills import Skills
+from common.run import Run, main
+from common.settings import Settings
 
 
 @dataclass

@@ -15,8 +15,8 @@ from typing import Literal
 
 from common import ranks
 from common.episodes import Episode, flatten, success_rate, without_faults
-from common.run import Run
-from common.settings import Settings, main, require
+from common.run import Run, main
+from common.settings import Settings, require
 from envs import provides
 
 

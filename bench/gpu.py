@@ -50,9 +50,10 @@ def _compare(size: str, lora_rank: int, vocabulary: int | None, peak_flops: floa
             played = synthetic.episodes(*(_EPISODES if _ON_GPU else (1, 2, 10)), history)
             tokens = sum(map(len, synthetic.distinct_spans(played)))
             flops = synthetic.training_flops(config, played, lora=lora_rank > 0)
+            ours = "ours" if student.packs_trees else "ours, not as a tree"
             passes = {
                 "padded rows": partial(_padded_pass, student, cfg, played),
-                "ours" if student._tree else "ours, not as a tree": partial(synthetic.training_pass, student, played),
+                ours: partial(synthetic.training_pass, student, played),
             }
             times, norms = [], []
             for name, work in passes.items():

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench import synthetic
-from common.logits import _CHUNK_LOGITS
+from common.logits import CHUNK_LOGITS
 from gats import Config
 
 _GIB = 2**30
@@ -41,7 +41,7 @@ def _budget(size: str, cfg: Config) -> tuple[dict[str, float], float]:
         "checkpointed layer inputs": 2 * tokens * width * layers,
         # With gradients. A tree gathers each token's keys once for every row that sees it: allow 16.
         "one layer's activations": 2 * 2 * tokens * (12 * width + 4 * inner + 16 * kv_width),
-        "one chunk of logits, with temporaries": 6 * 4 * _CHUNK_LOGITS["cuda"],
+        "one chunk of logits, with temporaries": 6 * 4 * CHUNK_LOGITS["cuda"],
     }
     rollouts = {"vLLM's share": cfg.vllm_memory * _GPU_BYTES, "the largest tensor in transit, twice": 2 * 2 * head}
     items = always | training | {"**peak while training**": sum((always | training).values())}

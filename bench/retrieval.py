@@ -7,8 +7,8 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 
-from common.embedding import embedder
-from common.memory import Memory, Record
+from common.privileged.embedding import embedder
+from common.privileged.memory import Memory, Record
 
 
 def main() -> None:

@@ -1,1 +1,25 @@
-"""What has to be right once and no paper cares how: token ids, packing, shards and run folders."""
+"""The core: what has to be right once, and no paper cares how. docs/common.md has its API.
+
+To follow one update, read these two:
+
+    rollouts.py      `Player` rolls out the student in an environment, and returns episodes
+    policy.py        `Policy` (a teacher) and `Student` score those replies, and the student takes optimiser steps
+
+They are built from these, in the order in which an update meets them:
+
+    settings.py      the flags that every script has
+    models.py        finding and loading models and tokenizers
+    chat.py          prompts as token ids
+    sampling.py      the sampler's interface, and the one on transformers; vllm_sampler.py has the other
+    episodes.py      `Turn` and `Episode`: what a rollout returns
+    packing.py       turns as micro-batches; attention.py lets those share prefixes
+    logits.py        log-probabilities and token-level KL, without a tokens x vocabulary tensor
+    ranks.py         the processes under torchrun
+
+The rest can be skipped, and the core imports none of it: run/ is the bookkeeping around a loop, and privileged/ is
+what a teacher may be told.
+"""
+
+from common import _released
+
+_released.install()

@@ -27,7 +27,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 _CALL_COST = 4000 if ranks.DEVICE.type == "cpu" else 200_000
 _KEY_COST = 16  # of fetching one
 _SPARSE = 1.4  # a lone call reads its keys where they lie, if that means at most this many times as many
-_LONG = int(_CALL_COST**0.5)  # two sequences with this many tokens of their own never share a call
+LONG = int(_CALL_COST**0.5)  # two sequences with this many tokens of their own never share a call
 
 
 def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:

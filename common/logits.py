@@ -3,6 +3,7 @@
 Logits are made for a few tokens at a time, reduced to one number a token, and made again in the backward pass.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cuda": 2**25, "cpu": 2**23}  # 2**25 is 128 MB in fp32: 220 tokens of Qwen's vocabulary
+CHUNK_LOGITS = {"cuda": 2**25, "cpu": 2**23}  # 2**25 is 128 MB in fp32: 220 tokens of Qwen's vocabulary
 
 
 @dataclass
@@ -60,33 +61,40 @@ def sampled_kl(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
 
 
 def token_kl(
-    teacher: Prediction, student: Prediction, direction: Literal["forward", "reverse"], top_k: int | None = None
+    teacher: Prediction, student: Prediction, direction: Literal["forward", "reverse", "jsd"], top_k: int | None = None
 ) -> Tensor:
-    """KL(teacher || student) if forward, KL(student || teacher) if reverse, as (reply tokens,).
+    """KL(teacher || student) if forward, KL(student || teacher) if reverse, or Jensen-Shannon, as (reply tokens,).
 
     With `top_k`, the teacher's k likeliest tokens keep their probabilities and all others form one bucket. That is
     still a KL between two distributions, so it is never negative, as a truncated sum can be.
     """
-    if direction not in ("forward", "reverse"):
-        raise ValueError(f"direction must be 'forward' or 'reverse', not {direction!r}")
+    if direction not in ("forward", "reverse", "jsd"):
+        raise ValueError(f"direction must be 'forward', 'reverse' or 'jsd', not {direction!r}")
 
-    def kl(taught: Tensor, learned: Tensor) -> Tensor:
-        if top_k is not None and top_k < taught.shape[1]:
-            kept = taught.topk(top_k).indices
-            taught, learned = _with_tail(taught, kept), _with_tail(learned, kept)  # (tokens, k + 1)
-        log_p, log_q = (taught, learned) if direction == "forward" else (learned, taught)
+    def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
         return (log_p.exp() * (log_p - log_q)).sum(1)
 
-    return token_divergence(teacher, student, kl)
+    def divergence(log_teacher: Tensor, log_student: Tensor) -> Tensor:
+        if top_k is not None and top_k < log_teacher.shape[1]:
+            kept = log_teacher.topk(top_k).indices
+            log_teacher, log_student = _with_tail(log_teacher, kept), _with_tail(log_student, kept)  # (tokens, k + 1)
+        if direction == "forward":
+            return kl(log_teacher, log_student)
+        if direction == "reverse":
+            return kl(log_student, log_teacher)
+        log_mixture = torch.logaddexp(log_teacher, log_student) - math.log(2)
+        return (kl(log_teacher, log_mixture) + kl(log_student, log_mixture)) / 2
+
+    return token_divergence(teacher, student, divergence)
 
 
 def token_divergence(teacher: Prediction, student: Prediction, between: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """`between` takes the teacher's and the student's log-probabilities, each (tokens, vocabulary), to (tokens,)."""
 
-    def reduce(learned: Tensor, chunk: slice) -> Tensor:
+    def reduce(log_student: Tensor, chunk: slice) -> Tensor:
         with torch.no_grad():
-            taught = teacher._log_softmax(teacher._logits(teacher.hidden[chunk]))
-        return between(taught, learned)
+            log_teacher = teacher._log_softmax(teacher._logits(teacher.hidden[chunk]))
+        return between(log_teacher, log_student)
 
     return _in_chunks(student, reduce, models=2)
 
@@ -106,10 +114,10 @@ def top_k_kl(teacher: list[TopK], student: Prediction) -> Tensor:
     if not teacher:
         return student.hidden.new_zeros(0, dtype=torch.float32)
     ids = torch.cat([part.ids for part in teacher]).to(student.hidden.device)
-    taught = torch.cat([part.logprobs for part in teacher]).to(student.hidden.device)
+    log_teacher = torch.cat([part.logprobs for part in teacher]).to(student.hidden.device)
 
-    def reduce(learned: Tensor, chunk: slice) -> Tensor:
-        return (taught[chunk].exp() * (taught[chunk] - _with_tail(learned, ids[chunk]))).sum(1)
+    def reduce(log_student: Tensor, chunk: slice) -> Tensor:
+        return (log_teacher[chunk].exp() * (log_teacher[chunk] - _with_tail(log_student, ids[chunk]))).sum(1)
 
     return _in_chunks(student, reduce, models=1)
 
@@ -126,7 +134,7 @@ def _in_chunks(prediction: Prediction, reduce: Callable[[Tensor, slice], Tensor]
 
 
 def _chunks(prediction: Prediction, models: int) -> list[slice]:
-    size = max(_CHUNK_LOGITS[prediction.weight.device.type] // (models * len(prediction.weight)), 1)
+    size = max(CHUNK_LOGITS[prediction.weight.device.type] // (models * len(prediction.weight)), 1)
     # With no tokens there is still one chunk, so that the head gets a (zero) gradient on every rank.
     return [slice(start, start + size) for start in range(0, max(len(prediction.hidden), 1), size)]
 

@@ -4,6 +4,7 @@ A *row* is the longest sequence of a chain of turns that extend each other: a gr
 window gives a row a turn. Rows are then padded side by side, or packed as a *tree* that holds shared prefixes once.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -22,8 +23,8 @@ class Batch:
 
     turns: list[Turn]
     targets: Tensor  # (reply tokens,) the sampled ids
-    _inputs: dict[str, object]  # the model's arguments
-    _positions: Tensor  # (reply tokens,) which of the flattened outputs predicts each target
+    inputs: dict[str, object]  # the model's arguments
+    positions: Tensor  # (reply tokens,) which of the flattened outputs predicts each target
     _episode_weights: Tensor  # (reply tokens,)
     _total_tokens: int
 
@@ -51,7 +52,7 @@ def split_minibatches(episodes: list[Episode], minibatch_turns: int) -> list[lis
     """Whole episodes, in order, in near-equal minibatches of about `minibatch_turns` turns."""
     episodes = [episode for episode in episodes if episode.turns]
     sizes = [len(episode.turns) for episode in episodes]
-    count = -(-sum(sizes) // minibatch_turns)
+    count = math.ceil(sum(sizes) / minibatch_turns)
     return [episodes[part] for part in _even_parts(sizes, count) if episodes[part]]
 
 
@@ -61,14 +62,14 @@ def pack(
     """This rank's micro-batches of `episodes`, which every rank must hold in full.
 
     Each rank works out the same plan, and those with less to do get empty batches, because every forward pass is a
-    collective under FSDP. `episode_mean` divides by `votes`, by default the number of episodes. The turns in `skip`
-    are left out, but every mean still counts them, as zeros.
+    collective under FSDP. `episode_mean` divides by `votes`, the loss normaliser (default: the number of episodes).
+    The turns in `skip` are left out, but every mean still counts them, as zeros.
     """
     weights: dict[Turn, float] = {}
-    played = [episode for episode in episodes if episode.turns]
-    for episode in played:
+    nonempty = [episode for episode in episodes if episode.turns]
+    for episode in nonempty:
         tokens = sum(len(turn.reply) for turn in episode.turns)
-        weights |= dict.fromkeys(episode.turns, 1 / (tokens * (votes or len(played))))
+        weights |= dict.fromkeys(episode.turns, 1 / (tokens * (votes or len(nonempty))))
     total_tokens = max(sum(len(turn.reply) for turn in weights), 1)
 
     rows = _merge([turn for turn in turns_of(episodes) if turn not in skip])

@@ -5,6 +5,7 @@ With several ranks, every method here is collective: all ranks call it, with the
 
 import gc
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -20,11 +21,11 @@ from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common import attention, models, ranks
+from common._interrupts import RunFault
 from common.episodes import Episode, Turn, turns_of
 from common.logits import Prediction, TopK, token_logprobs, top_k
 from common.packing import Batch, pack, pack_here, split_minibatches
 from common.settings import Settings, require
-from common.stopping import RunFault
 
 _REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
 _MOST_SKIPS = 3  # steps in a row that are not finite, which end the run
@@ -41,13 +42,18 @@ class Policy:
         self._prepare()
         self._body = _Body(self.model)
         self._place()
-        self._tree = cfg.packing != "rows" and attention.is_plain(self.model) and self._try_tree()
-        require(self._tree or cfg.packing != "tree", f"{name} cannot be packed as a tree here. Use --packing auto.")
+        # Whether turns that share a prefix compute it once. Otherwise they are padded rows.
+        self.packs_trees: bool = cfg.packing != "rows" and attention.is_plain(self.model) and self._try_tree()
+        require(
+            self.packs_trees or cfg.packing != "tree", f"{name} cannot be packed as a tree here. Use --packing auto."
+        )
 
     def predict(self, batch: Batch) -> Prediction:
-        """The distributions at the batch's reply tokens, for `common.logits`."""
+        """One forward pass: the next-token distributions at the batch's reply tokens, for `common.logits`."""
+        if "attend" in batch.inputs and not self.packs_trees:  # packed for a student of another architecture
+            return self.predict_instead(batch, {turn: turn for turn in batch.turns})
         with torch.autocast(ranks.DEVICE.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            hidden = self._body(**batch._inputs).flatten(0, 1)[batch._positions]
+            hidden = self._body(**batch.inputs).flatten(0, 1)[batch.positions]
         head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
         return Prediction(
             hidden.to(self._dtype),
@@ -62,7 +68,7 @@ class Policy:
     def predict_instead(self, batch: Batch, others: Mapping[Turn, Turn]) -> Prediction:
         """`predict` without gradients, for the same replies after other prompts: those of `others[turn]`."""
         turns, hidden = [others[turn] for turn in batch.turns], dict[Turn, Tensor]()
-        for part in pack_here(turns, self._cfg.micro_batch_tokens, self._tree):
+        for part in pack_here(turns, self._cfg.micro_batch_tokens, self.packs_trees):
             prediction = self.predict(part)
             hidden |= zip(part.turns, prediction.hidden.split([len(turn.reply) for turn in part.turns]), strict=True)
         return replace(prediction, hidden=torch.cat([prediction.hidden[:0], *(hidden[turn] for turn in turns)]))
@@ -73,14 +79,26 @@ class Policy:
 
     def score(self, episodes: list[Episode]) -> dict[Turn, Tensor]:
         """The log-probabilities of every turn's reply, without gradients, on the CPU of every rank."""
-        return self._score(turns_of(episodes))
+        return self.score_turns(turns_of(episodes))
+
+    @torch.no_grad()
+    def score_turns(self, turns: list[Turn]) -> dict[Turn, Tensor]:
+        """`score`, for some turns."""
+        own: dict[Turn, Tensor] = {}
+        for batch in self.batches(turns):
+            own |= _by_turn(batch, self.logprobs(batch))
+        return _from_all_ranks(turns, own)
+
+    def batches(self, turns: list[Turn]) -> list[Batch]:
+        """This rank's micro-batches of these turns, for `predict`. To train, use `Student.minibatches`."""
+        return pack([Episode("", turns=turns)], self._cfg.micro_batch_tokens, self.packs_trees) if turns else []
 
     @torch.no_grad()
     def top_k(self, chosen: Mapping[Turn, Tensor], k: int) -> dict[Turn, TopK]:
         """The distributions at those reply tokens where `chosen[turn]` is 1, on the CPU of every rank."""
         turns, own = list(chosen), {}
         numbers = {turn: number for number, turn in enumerate(turns)}
-        for batch in self._pack(turns):
+        for batch in self.batches(turns):
             top = top_k(self.predict(batch).at(batch.per_token(chosen) > 0), k)
             counts = [int(chosen[turn].sum()) for turn in batch.turns]
             for turn, ids, logprobs in zip(batch.turns, top.ids.split(counts), top.logprobs.split(counts), strict=True):
@@ -94,16 +112,6 @@ class Policy:
         del self.model, self._body
         gc.collect()  # FSDP's hooks form reference cycles
         torch.cuda.empty_cache()
-
-    @torch.no_grad()
-    def _score(self, turns: list[Turn]) -> dict[Turn, Tensor]:
-        own: dict[Turn, Tensor] = {}
-        for batch in self._pack(turns):
-            own |= _by_turn(batch, self.logprobs(batch))
-        return _from_all_ranks(turns, own)
-
-    def _pack(self, turns: list[Turn]) -> list[Batch]:
-        return pack([Episode("", turns=turns)], self._cfg.micro_batch_tokens, self._tree) if turns else []
 
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""
@@ -132,10 +140,11 @@ class Policy:
         turns = [
             Turn([rank, 1, 2, 3], [first, *(1 + i % 8 for i in range(length))], [])
             for rank in range(ranks.SIZE)
-            for first, length in [(7, 2), (8, 3), (9, attention._LONG), (10, attention._LONG)]
+            for first, length in [(7, 2), (8, 3), (9, attention.LONG), (10, attention.LONG)]
         ]
 
         def hidden(tree: bool) -> Tensor:
+            self.packs_trees = tree
             (batch,) = pack([Episode("", turns=turns)], 10_000, tree)
             pieces = _by_turn(batch, self.predict(batch).hidden.float())
             return torch.cat([pieces[turn] for turn in turns if turn in pieces])
@@ -150,7 +159,17 @@ class Policy:
 
 
 class Student(Policy):
-    """The model in training, with its optimiser."""
+    """The model in training, with its optimiser. One update makes these calls, in this order:
+
+        for minibatch in student.minibatches(episodes):     once an update: the present weights become the old policy
+            for batch in minibatch:                         this rank's micro-batches
+                student.predict(batch)                      or `logprobs`, or `new_and_old_logprobs` for a ratio
+                student.backward(batch.token_mean(loss))    once for each batch, even if it is empty
+            student.step()                                  once for each minibatch
+        run.log(episodes)                                   calls `take_metrics`
+
+    Targets that must not move with the weights (`score`, `top_k`) are computed before `minibatches`.
+    """
 
     def __init__(self, cfg: Settings) -> None:
         super().__init__(cfg.student, cfg)
@@ -168,19 +187,33 @@ class Student(Policy):
         return logprobs
 
     def minibatches(
-        self, episodes: list[Episode], weights: Mapping[Turn, float] | None = None
+        self,
+        episodes: list[Episode],
+        weights: Mapping[Turn, float] | None = None,
+        *,
+        skip_where_zero: Mapping[Turn, float] | None = None,
+        epochs: int = 1,
     ) -> Iterator[list[Batch]]:
         """For each optimiser step, this rank's micro-batches. The present weights become the old policy.
 
-        If a turn's loss is a multiple of its entry in `weights`, pass them: turns at 0 are then not computed.
+        `epochs` passes over the episodes share that old policy. A second call would start a new one.
+        A turn whose entry in `skip_where_zero` is 0 is in no batch, so *every* term of its loss is dropped. That saves
+        time where the loss is a multiple of the advantage. `weights` is the older name: it weighs nothing.
         """
-        skip = {turn for turn in turns_of(episodes) if weights is not None and weights[turn] == 0}
-        self._old = _OldPolicy(turns_of(episodes), [turn for turn in turns_of(episodes) if turn not in skip])
+        if weights is not None and skip_where_zero is not None:
+            raise TypeError("`weights` is the older name of `skip_where_zero`. Give only one.")
+        factors = weights if skip_where_zero is None else skip_where_zero
+        turns = turns_of(episodes)
+        skip = {turn for turn in turns if factors is not None and factors[turn] == 0}
+        if self._old.wanted and self._old.stepped and not set(turns).isdisjoint(self._old.turns):
+            warnings.warn("Calling `minibatches` again resets the old policy. Pass it `epochs` instead.", stacklevel=2)
+        self._old = _OldPolicy(turns, [turn for turn in turns if turn not in skip])
+
         minibatches = split_minibatches(episodes, self._cfg.minibatch_turns)
-        for minibatch in minibatches:
+        for minibatch in minibatches * epochs:
             # All divide by their mean size. Otherwise long episodes, of which fewer fit, would each count for more.
-            votes = sum(map(len, minibatches)) / len(minibatches)
-            yield pack(minibatch, self._cfg.micro_batch_tokens, self._tree, votes, skip)
+            normaliser = sum(map(len, minibatches)) / len(minibatches)
+            yield pack(minibatch, self._cfg.micro_batch_tokens, self.packs_trees, normaliser, skip)
 
     def new_and_old_logprobs(self, batch: Batch, prediction: Prediction | None = None) -> tuple[Tensor, Tensor]:
         """`logprobs`, and as constants those of the old policy. Until the first step, they are the same numbers.
@@ -222,6 +255,19 @@ class Student(Policy):
         self.optimizer.zero_grad()
         self._this_step.clear()
 
+    def take_metrics(self) -> dict[str, Any]:
+        """Means over the optimiser steps since the last call."""
+        parts = ranks.gather(dict(self._sums))
+        means = {name: sum(part[name] for part in parts) / max(self._steps, 1) for name in self._sums}
+        gaps = [old - torch.tensor(turn.logprobs) for turn, old in self._old.logprobs.items() if turn.logprobs]
+        gap = torch.cat(gaps).abs().mean().item() if gaps else None
+        metrics = {"logprob_gap": gap, "loss": None, **means, "optimizer_steps": self._steps}
+        metrics["skipped_steps"] = self._skips
+        self._old = _OldPolicy([], [], stepped=True)
+        self._sums.clear()
+        self._steps = self._skips = 0
+        return metrics
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, one at a time, with any LoRA update merged in."""
         shards = {name: weight.detach() for name, weight in self._shards().items()}
@@ -238,7 +284,7 @@ class Student(Policy):
             yield name.replace(".base_layer.", "."), whole
 
     def save(self, folder: Path) -> None:
-        """As an ordinary Hugging Face folder, with exactly the weights that the sampler plays with."""
+        """As an ordinary Hugging Face folder, with exactly the weights that the sampler is given."""
         weights = {name: weight.cpu() for name, weight in self.weights() if ranks.RANK == 0}
         if ranks.RANK == 0:
             plain = models.load_model(self._cfg.student)
@@ -254,22 +300,9 @@ class Student(Policy):
         old.logprobs = _from_all_ranks(old.turns, old.logprobs)
         old.logprobs |= {turn: self._scored[turn] for turn in old.turns if turn in self._scored}
         needed = old.trained if old.wanted and old.trained else [turn for turn in old.turns[:2] if turn.logprobs]
-        old.logprobs |= self._score([turn for turn in needed if turn not in old.logprobs])
+        old.logprobs |= self.score_turns([turn for turn in needed if turn not in old.logprobs])
         old.stepped = True
         self._shards()  # drop the gathered copies, which the step would outdate
-
-    def _take_metrics(self) -> dict[str, Any]:
-        """Means over the optimiser steps since the last call."""
-        parts = ranks.gather(dict(self._sums))
-        means = {name: sum(part[name] for part in parts) / max(self._steps, 1) for name in self._sums}
-        gaps = [ours - torch.tensor(turn.logprobs) for turn, ours in self._old.logprobs.items() if turn.logprobs]
-        gap = torch.cat(gaps).abs().mean().item() if gaps else None
-        metrics = {"logprob_gap": gap, "loss": None, **means, "optimizer_steps": self._steps}
-        metrics["skipped_steps"] = self._skips
-        self._old = _OldPolicy([], [], stepped=True)
-        self._sums.clear()
-        self._steps = self._skips = 0
-        return metrics
 
     def _shards(self) -> dict[str, nn.Parameter]:
         if isinstance(self._body, FSDPModule):

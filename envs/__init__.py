@@ -95,7 +95,7 @@ def provides(env: Env, method: str) -> bool:
     return provides(inner, method) if isinstance(inner, Env) else getattr(type(env), method) is not getattr(Env, method)
 
 
-def _default_settings(name: str, max_context: int) -> dict[str, Any]:
+def default_settings(name: str, max_context: int) -> dict[str, Any]:
     """What an environment changes in a script's defaults."""
     kind = _find(name) if name.lower() in _BUILT_IN or (name.endswith(".py") and Path(name).is_file()) else Env
     return {"max_context": max(max_context, kind.context)} | ({"history": "all"} if kind.whole_history else {})

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 import opd_evolver
 import pi_selection
-from common import memory, ranks
+from common import ranks
 from common.episodes import Episode, flatten, success_rate, without_faults
-from common.run import Run
-from common.settings import Settings, main, require
+from common.privileged import memory
+from common.run import Run, main
+from common.settings import Settings, require
 from envs import Env, provides
 
 _KINDS = ("none", "none", "skills", "actions", "memory")

@@ -18,7 +18,8 @@ from typing import Any
 
 import yaml
 
-from common import folder, models
+from common import models
+from common.run import folder
 from common.settings import require
 from envs import UsageError
 from tools.summary import spent
@@ -27,7 +28,7 @@ Record = dict[str, Any]  # what is kept of one run
 
 # Importing torch and transformers takes half as long as a lab run, so it is done once, and each run is forked off.
 _PROCESSES: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-_IMPORTED_ONCE = ["common.run", "matplotlib.figure", "transformers.models.qwen3.modeling_qwen3"]
+_IMPORTED_ONCE = ["common.run.loop", "matplotlib.figure", "transformers.models.qwen3.modeling_qwen3"]
 _ONE_AT_A_TIME = threading.Lock()  # if two threads ask for a process's status at once, one of them gets a wrong one
 
 

@@ -14,9 +14,10 @@ import numpy as np
 
 import envs
 import opd_evolver
-from common import folder, memory, ranks
-from common.run import Run
-from common.settings import main, require
+from common import ranks
+from common.privileged import memory
+from common.run import Run, folder, main
+from common.settings import require
 
 
 @dataclass

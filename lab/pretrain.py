@@ -213,7 +213,7 @@ def pretrain(name: str, steps: int, out: Path) -> None:
                 student.backward(batch.token_mean(loss))
             student.step()
             if step % 100 == 99:
-                bar.set_postfix(loss=student._take_metrics()["loss"])
+                bar.set_postfix(loss=student.take_metrics()["loss"])
         student.save(out / name)
 
 

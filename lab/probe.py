@@ -14,9 +14,9 @@ import ovcsd
 from common import models, ranks
 from common.episodes import Episode, Turn
 from common.policy import Policy
-from common.run import Run
-from common.settings import main, require
-from common.skills import Skills
+from common.privileged.skills import Skills
+from common.run import Run, main
+from common.settings import require
 
 
 @dataclass

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from common import folder
+from common.run import folder
 from common.settings import require
 from envs import UsageError
 from lab import by_task, experiment, report

@@ -12,8 +12,8 @@ from dataclasses import replace
 import opd_evolver as evolver
 from baselines import mem_evolve, reasoning_bank
 from common.chat import first_message
-from common.embedding import embedder
-from common.memory import Memory, Record, Step
+from common.privileged.embedding import embedder
+from common.privileged.memory import Memory, Record, Step
 from envs.chores import JOBS, MACHINES, PLACES, THINGS, Chores
 from lab.scripted import _WORKED
 

@@ -37,7 +37,7 @@ def every_loss(student, teacher, lengths, **changes):
                 ours.backward(batch.episode_mean(loss))
                 ours.backward(batch.token_mean(token_kl(theirs.predict(batch), ours.predict(batch), "forward", 8)))
             ours.step()
-    return steps[0], ours._take_metrics()
+    return steps[0], ours.take_metrics()
 
 
 def whole_run(student, teacher, out, **changes):

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from support import SMALL
 
-from common import memory
+from common.privileged import memory
 
 EVOLVES = SMALL | {
     "max_turns": 2,

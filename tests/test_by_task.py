@@ -7,7 +7,7 @@ import pytest
 from support import lines, result
 
 from common.episodes import Episode, Turn
-from common.settings import parse
+from common.run import parse
 from envs import UsageError, make
 from lab import by_task, clone, experiment, reproduce
 

@@ -105,7 +105,7 @@ def test_work_is_never_overwritten(tmp_path):
 
 @pytest.mark.parametrize("name", _ASSIGNMENTS)
 def test_an_assignment_names_its_functions_and_its_commands_parse(name, monkeypatch):
-    from common.settings import parse
+    from common.run import parse
 
     assignment, method = _ASSIGNMENTS[name], importlib.import_module(_ASSIGNMENTS[name].module)
     page, functions = COURSE / assignment.page, [*assignment.functions]

@@ -23,7 +23,7 @@ from torch.distributed.run import get_args_parser
 import envs
 import gats
 from bench import memory_budget
-from common import settings
+from common.run import command_line
 from envs.questions import Questions
 from tools import course
 
@@ -122,7 +122,7 @@ def stopped_by(function, *arguments):
 
 
 @cache
-def parser_of(kind, read=settings._read):
+def parser_of(kind, read=command_line._read):
     with patch.object(jsonargparse.ArgumentParser, "parse_args", lambda parser, _: stop(parser)):
         return stopped_by(read, kind, {}, [])
 
@@ -134,13 +134,13 @@ def given_in(kind, arguments):
 
 
 def parse_quickly(kind, laptop, arguments):
-    """`settings.parse` builds its parser three times, which for hundreds of commands would take a minute."""
+    """`command_line.parse` builds its parser three times, which for hundreds of commands would take a minute."""
 
     def read(kind, defaults, arguments):
         return vars(kind()) | defaults | given_in(kind, tuple(arguments))
 
-    with patch.object(settings, "_read", read):
-        return settings.parse(kind, laptop, arguments)
+    with patch.object(command_line, "_read", read):
+        return command_line.parse(kind, laptop, arguments)
 
 
 @cache
@@ -306,7 +306,7 @@ def test_a_wrong_command_fails(command, right, wrong, tmp_path, in_root):
 )
 def test_the_quick_parser_agrees_with_the_real_one(flags, in_root):
     arguments = gats.Config, gats.LAPTOP, shlex.split(flags)
-    assert parse_quickly(*arguments) == settings.parse(*arguments)
+    assert parse_quickly(*arguments) == command_line.parse(*arguments)
 
 
 def anchors_of(page):

@@ -19,10 +19,10 @@ import gats
 from baselines import grpo
 from common import models
 from common.episodes import Episode, flatten
-from common.health import Health
 from common.run import Run
+from common.run.health import Health
+from common.run.stopping import RunFault
 from common.settings import Settings
-from common.stopping import RunFault
 from envs import UsageError
 
 FRAGILE = str(ROOT / "tests" / "fragile.py")
@@ -30,7 +30,9 @@ METHODS = ["gats", "ovcsd", "pi_selection", "opd_evolver"]
 # The update that a hook is in, and replies that mean something to OPD-Evolver.
 PRELUDE = """
 import os, signal, time, roles
-from common import checkpoint, folder, memory, ranks
+from common.run import checkpoint, folder
+from common.privileged import memory
+from common import ranks
 from common.policy import Student
 from common.rollouts import Player
 from common.run import Run

@@ -229,7 +229,7 @@ def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypat
     gats.train(gats.Config(**settings | {"eval_temperature": 0.0}))
     assert f"Continuing {stage}" in capfd.readouterr().out
     shutil.rmtree(settings["out"])
-    monkeypatch.setattr("common.stage.subprocess", None)
+    monkeypatch.setattr("common.run.stage.subprocess", None)
     gats.train(gats.Config(**settings | {"schedule": "fixed", "micro_batch_tokens": 99, "eval_samples": 2}))
     assert f"Reusing {stage}" in capfd.readouterr().out
     monkeypatch.chdir(stage)  # where there is no runs/stages: a continued run keeps the teacher that it began with

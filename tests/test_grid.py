@@ -7,7 +7,7 @@ import gats
 import opd_evolver
 import ovcsd
 import pi_selection
-from common.settings import parse
+from common.run import parse
 from envs import UsageError, make
 
 SIZES = {"updates": 1, "tasks_per_update": 1, "group_size": 2, "max_new_tokens": 2, "max_context": 32768}

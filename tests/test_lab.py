@@ -20,8 +20,7 @@ import gats
 from baselines import grpo
 from common import models
 from common.episodes import flatten, success_rate, summarize
-from common.run import Run
-from common.settings import parse
+from common.run import Run, parse
 from envs import UsageError
 from lab import experiment, pretrain, report
 from lab.reproduce import reproduce

@@ -42,7 +42,7 @@ def test_sampled_kl_is_unbiased():
 @pytest.mark.parametrize("top_k", [None, 1, 5, 40])
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
 def test_chunks_give_the_values_and_gradients_of_full_logits(direction, top_k, monkeypatch):
-    monkeypatch.setitem(logits._CHUNK_LOGITS, "cpu", 3 * 40)
+    monkeypatch.setitem(logits.CHUNK_LOGITS, "cpu", 3 * 40)
     torch.manual_seed(0)
     teacher = Prediction(torch.randn(11, 4), torch.randn(40, 4), temperature=0.7)
     leaves = [torch.randn(shape, requires_grad=True) for shape in [(11, 6), (40, 6), (40,)]]
@@ -63,7 +63,7 @@ def test_chunks_give_the_values_and_gradients_of_full_logits(direction, top_k, m
 
 
 def test_nothing_of_size_tokens_by_vocabulary_is_made_or_kept(monkeypatch):
-    monkeypatch.setitem(logits._CHUNK_LOGITS, "cpu", 10 * 1000)
+    monkeypatch.setitem(logits.CHUNK_LOGITS, "cpu", 10 * 1000)
     made, linear = [], torch.nn.functional.linear
     monkeypatch.setattr(logits.F, "linear", lambda x, *rest: made.append(len(x)) or linear(x, *rest))
     student = Prediction(torch.randn(300, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True))

@@ -10,9 +10,9 @@ from pytest import approx
 from support import launch, make_model, make_tokenizer
 from transformers import AutoModel
 
-from common import memory as store
-from common.embedding import embedder
-from common.memory import Memory, Record
+from common.privileged import memory as store
+from common.privileged.embedding import embedder
+from common.privileged.memory import Memory, Record
 from envs import UsageError
 
 TIERS = ("tip", "skill")
@@ -88,7 +88,7 @@ def test_minilm_gives_the_similarities_that_its_makers_publish():
     if not os.environ.get("CI"):
         pytest.skip("downloads all-MiniLM-L6-v2; set CI=true to run it")
     script = (
-        "from common.embedding import embedder\n"
+        "from common.privileged.embedding import embedder\n"
         "texts = ['The weather is lovely today.', \"It's so sunny outside!\", 'He drove to the stadium.']\n"
         "a, b, c = embedder('sentence-transformers/all-MiniLM-L6-v2')(texts)\n"
         "print(f'cosines {a @ b:.3f} {a @ c:.3f} {b @ c:.3f}')"

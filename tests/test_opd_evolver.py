@@ -23,10 +23,10 @@ from support import (
 
 import opd_evolver as evolver
 from baselines import grpo, mem_evolve, reasoning_bank, skill0
-from common.embedding import embedder
-from common.memory import Memory, Record
+from common.privileged.embedding import embedder
+from common.privileged.memory import Memory, Record
+from common.run import parse
 from common.sampling import TransformersSampler
-from common.settings import parse
 from envs import UsageError
 from lab.notes import auc
 from opd_evolver import Config, Experience, Log
@@ -420,7 +420,7 @@ def test_in_the_lab_memory_wins_and_the_slow_loop_teaches_the_selector_to_use_it
 def test_reasoning_bank_shows_the_three_nearest_of_all_earlier_lessons(student, tmp_path, prompts, monkeypatch):
     written = iter(range(100))
     reply = lambda _: {"lessons": [{"key": "test" if (n := next(written)) < 3 else "far", "body": f"L{n}"}]}  # noqa: E731
-    monkeypatch.setattr("common.memory.object_in", reply)
+    monkeypatch.setattr("common.privileged.memory.object_in", reply)
     given = {"updates": 0, "eval_tasks": 7, "max_turns": 1, "max_context": 4096, "embedder": "words", "wave": 1}
     reasoning_bank.train(reasoning_bank.Config(**SMALL | given, student=student, out=str(tmp_path)))
     shown = [[n for n in range(7) if f": L{n}" in prompt] for prompt in prompts if "Say anything" in prompt]
@@ -429,7 +429,7 @@ def test_reasoning_bank_shows_the_three_nearest_of_all_earlier_lessons(student, 
 
 def test_mem_evolve_learns_from_wins_only_and_uses_what_it_picked(student, tmp_path, prompts, monkeypatch):
     reply = {"strategic": ["PLAN"], "use": ["note1"], "advice": "ADVICE"}
-    monkeypatch.setattr("common.memory.object_in", lambda _: reply)
+    monkeypatch.setattr("common.privileged.memory.object_in", lambda _: reply)
     given = {"updates": 0, "eval_tasks": 7, "max_context": 4096, "wave": 1}
     mem_evolve.train(mem_evolve.Config(**SMALL | given, student=student, out=str(tmp_path)))
     final = result(tmp_path)["details"]["final"]["test"]

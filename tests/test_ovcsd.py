@@ -28,8 +28,8 @@ from common.chat import Chat, first_message
 from common.episodes import Episode, Turn, flatten, turns_of
 from common.logits import Prediction, token_kl, top_k, top_k_kl
 from common.rollouts import Player
+from common.run import parse
 from common.sampling import TransformersSampler
-from common.settings import parse
 from envs import UsageError
 from lab import probe
 
@@ -219,7 +219,7 @@ def test_the_worked_suffix_kl(k, expected):
 
 
 def test_a_kept_top_k_gives_the_values_and_gradients_of_a_live_teacher(monkeypatch):
-    monkeypatch.setattr("common.logits._CHUNK_LOGITS", {"cpu": 100})
+    monkeypatch.setattr("common.logits.CHUNK_LOGITS", {"cpu": 100})
     torch.manual_seed(0)
     teacher = Prediction(torch.randn(11, 8), torch.randn(30, 8), temperature=0.7)
     student = Prediction(

@@ -31,8 +31,8 @@ from common.chat import Chat
 from common.episodes import Episode, Turn, flatten
 from common.packing import split_minibatches
 from common.rollouts import Player
+from common.run import parse
 from common.sampling import TransformersSampler
-from common.settings import parse
 from envs import UsageError
 from envs.passcode import Passcode
 from lab import scripted

@@ -147,8 +147,8 @@ def test_leaving_at_a_terminal_closes_the_environment(echo, tmp_path, key, statu
 def test_a_run_plays_with_its_own_weights_environment_and_settings(run, trained, inside):
     from transformers import AutoTokenizer
 
+    from common.run.report.text import visible
     from envs import make
-    from tools._text import visible
 
     model, tokenizer = plain_model(trained / "model"), AutoTokenizer.from_pretrained(trained / "model")
     env, expected = make(PARITY, {"padding": 2, "winnable": False}), ""

@@ -44,10 +44,10 @@ def test_a_tree_holds_each_distinct_prefix_once_and_batches_keep_their_limit(see
     episodes = random_episodes(seed, 10)
     sequences = [turn.prompt + turn.reply[:-1] for turn in turns_of(episodes)]
     (batch,) = pack(episodes, 10_000, tree=True)
-    assert batch._inputs["input_ids"].numel() == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
+    assert batch.inputs["input_ids"].numel() == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
     limit = max(map(len, sequences)) + 5
     for tree in (True, False):
-        assert all(batch._inputs["input_ids"].numel() <= limit for batch in pack(episodes, limit, tree))
+        assert all(batch.inputs["input_ids"].numel() <= limit for batch in pack(episodes, limit, tree))
 
 
 def test_the_papers_batch_takes_25_steps_of_whole_episodes():

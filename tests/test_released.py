@@ -120,7 +120,7 @@ def test_a_released_runs_cached_hints_are_reused(stored, start, tmp_path, capsys
 
 def test_a_released_teacher_is_reused(tmp_path, monkeypatch):
     import gats
-    from common.settings import parse
+    from common.run import parse
 
     monkeypatch.chdir(tmp_path)
     trained = tmp_path / "runs" / "stages" / "tiny-teacher-chores-1f561ed56d08"  # what `python gats.py` made

@@ -17,7 +17,7 @@ import pytest
 import yaml
 from pytest import approx
 
-from tools import report
+from common.run import report
 
 ROOT = Path(__file__).parent.parent
 MARKUP = '</pre></title></svg>"><script>document.title=1</script><img src=none.png>&lt;'
@@ -279,7 +279,7 @@ def test_the_command_imports_nothing_heavy_and_refuses_another_folder(tmp_path):
     done = command()
     assert done.returncode == 0 and (tmp_path / "report.html").is_file()
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
-    assert "yaml" in imported and not imported & {"common", "torch", "matplotlib", "numpy"}
+    assert "yaml" in imported and not imported & {"torch", "matplotlib", "numpy"}
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ def test_sampler_trainer_and_plain_transformers_agree(loaded, tmp_path, kind, hi
     with loaded(model, history=history, lora_rank=2 if history == 1 else 0) as (student, player):
         episodes = flatten(player.play(["train 0", "train 1"], 2, 0))
         scores, plain = student.score(episodes), plain_model(model)
-        assert student._tree == takes_tree and max(len(episode.turns) for episode in episodes) > 1
+        assert student.packs_trees == takes_tree and max(len(episode.turns) for episode in episodes) > 1
         for turn in scores:
             torch.testing.assert_close(torch.tensor(turn.logprobs), scores[turn], atol=1e-4, rtol=0)
             torch.testing.assert_close(naive_logprobs(plain, turn, 0.6), scores[turn], atol=1e-4, rtol=0)

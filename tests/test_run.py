@@ -14,10 +14,8 @@ from support import ROOT, SMALL, flags, launch, lines, make_model, make_tokenize
 import gats
 import opd_evolver
 from baselines import grpo, sft
-from common import folder
 from common.episodes import wilson_interval
-from common.run import Run
-from common.settings import main, parse
+from common.run import Run, folder, main, parse
 from envs import UsageError
 
 
@@ -88,7 +86,8 @@ def test_each_task_comes_up_once_an_epoch(settings):
 
 KILLED_WHILE_SAVING = """
 import os, signal, gats
-from common import folder, settings
+from common.run import folder
+from common import settings
 write = folder.write
 def die_before_the_fourth_checkpoint_counts(path, text):
     if path.name == "state.json" and '"update": 4' in text:
@@ -290,7 +289,7 @@ def test_a_budget_of_steps_gives_the_run_of_as_many_updates_as_reach_it(settings
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_long_evaluation_shows_its_progress_at_a_terminal(settings, monkeypatch, capsys, terminal):
-    monkeypatch.setattr("common.rollouts._BAR_AFTER", 0)
+    monkeypatch.setattr("common._scheduler._BAR_AFTER", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     gats.train(gats.Config(**settings | {"updates": 0, "eval_tasks": 3, "eval_samples": 2}))
     assert ("0/6 [00:00<?, ?episode/s]" in capsys.readouterr().err) == terminal

@@ -77,14 +77,14 @@ def test_with_every_turn_skipped_the_optimiser_steps_as_it_would_have_and_the_ga
     skipping, naive = (Student(Settings(student, lr=1e-3)) for _ in range(2))
     for ours, tiny in [(skipping, 0.0), (naive, 1e-30)]:
         update(ours, episodes, dict.fromkeys(turns_of(episodes), 1.0))  # AdamW now has momentum
-        ours._take_metrics()
+        ours.take_metrics()
         (gradient,), trained = update(ours, episodes, dict.fromkeys(turns_of(episodes), tiny))
         assert gradient.abs().max() < 1e-20 and bool(trained) == bool(tiny)
     torch.testing.assert_close(skipping.parameters, naive.parameters, atol=1e-7, rtol=0)
 
     fresh = Student(Settings(student))
     update(fresh, episodes, dict.fromkeys(turns_of(episodes), 0.0))
-    assert fresh._take_metrics()["logprob_gap"] == pytest.approx(0.25, abs=1e-4)
+    assert fresh.take_metrics()["logprob_gap"] == pytest.approx(0.25, abs=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -151,7 +151,7 @@ def test_attention_does_not_grow_with_the_square_of_a_pack(student, monkeypatch)
 def test_packs_are_cut_between_tasks_where_they_can_be():
     episodes = groups_of(tasks=6, members=8)  # 352 distinct tokens a task
     batches = pack(episodes, 1000, tree=True)
-    assert [batch._inputs["input_ids"].numel() for batch in batches] == [704] * 3
+    assert [batch.inputs["input_ids"].numel() for batch in batches] == [704] * 3
 
 
 @pytest.mark.parametrize("tree", [True, False])
@@ -228,7 +228,7 @@ def test_sampling_goes_on_while_one_environment_is_busy(student, monkeypatch):
 
     monkeypatch.setattr(player.pool, "call", slow_call)
     monkeypatch.setattr(
-        "common.rollouts.wait", lambda futures, **_: futures == [] or stuck.done() or pytest.fail("idle")
+        "common._scheduler.wait", lambda futures, **_: futures == [] or stuck.done() or pytest.fail("idle")
     )
     player.play(["train 0"], 2, 0)
     assert steps[-2:] == [0, 0] and len(steps) == 6

@@ -53,7 +53,7 @@ def test_a_character_of_several_tokens_stays_whole():
 
 def test_the_report_is_rewritten_while_training(settings, monkeypatch):
     seen = []
-    monkeypatch.setattr("common.run._REFRESH", -1)
-    monkeypatch.setattr("tools.report.write", lambda run: seen.append(len(lines(run / "metrics.jsonl"))))
+    monkeypatch.setattr("common.run._logs._REFRESH", -1)
+    monkeypatch.setattr("common.run.report.write", lambda run: seen.append(len(lines(run / "metrics.jsonl"))))
     gats.train(gats.Config(**settings | {"updates": 3, "save_every": 0}))
     assert seen == [1, 2, 3, 3]

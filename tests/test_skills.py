@@ -7,7 +7,7 @@ from support import PARITY, RESCUES, ROOT
 
 import ovcsd
 from baselines import sdar
-from common import skills
+from common.privileged import skills
 from envs import UsageError
 
 BANK = {

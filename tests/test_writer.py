@@ -9,7 +9,7 @@ import pytest
 from support import HINTS, lines
 
 import pi_selection
-from common.writer import Writer
+from common.privileged.writer import Writer
 from envs import UsageError
 
 

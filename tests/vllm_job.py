@@ -8,7 +8,7 @@ import gats
 from common import ranks
 from common.episodes import turns_of
 from common.rollouts import Player
-from common.settings import main
+from common.run import main
 
 play = Player.play
 

@@ -14,11 +14,11 @@ from textwrap import fill
 
 import numpy as np
 
-from common.folder import FREE_SETTINGS
+from common.run.folder import FREE_SETTINGS
+from common.run.report.files import Record, is_number, read_config, read_lines
+from common.run.report.text import visible
 from common.settings import require
 from envs import UsageError
-from tools._logs import Record, is_number, read_config, read_lines
-from tools._text import visible
 from tools.summary import draw_mean, markdown, read_at, shown, spent
 
 _HOW = FREE_SETTINGS | {"engine", "reuse", "writer_url", "judge_url", "answer_timeout"}  # how the work is done

@@ -19,8 +19,8 @@ from types import CodeType, ModuleType
 from typing import Any
 from unittest.mock import patch
 
+from common.run.report.text import visible
 from envs import UsageError, require_packages
-from tools._text import visible
 
 _ROOT = Path(__file__).resolve().parent.parent
 

@@ -12,9 +12,9 @@ from functools import partial
 from itertools import count, cycle, islice
 from pathlib import Path
 
+from common.run.report.files import Record, read_config
+from common.run.report.text import visible
 from envs import Env, Step, UsageError, make
-from tools._logs import Record, read_config
-from tools._text import visible
 
 _Play = Callable[[str], str]  # plays a task, and returns how it ended
 

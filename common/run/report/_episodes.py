@@ -5,8 +5,8 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
-from tools._logs import LONGEST_LINE, Record, is_number, sample_lines
-from tools._text import escape, note, number
+from common.run.report.files import LONGEST_LINE, Record, is_number, sample_lines
+from common.run.report.text import escape, note, number
 
 _LEVELS = (0.1, 0.3, 1, 3)  # of the pull's size, where its colour deepens. Fixed, so that early and late compare
 _MOST_LABELS = 8

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from common import folder, ranks
+from common import ranks
+from common.run import folder
 from common.settings import require
 from envs import UsageError
 

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as sharded
 
-from common import folder, ranks
+from common import ranks
 from common.policy import Student
+from common.run import folder
 from common.settings import require
 
 

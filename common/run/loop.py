@@ -1,4 +1,4 @@
-"""What surrounds a method's loop: start-up checks, the order of tasks, evaluation, logs and checkpoints."""
+"""What surrounds a method's loop: start-up checks, the order of tasks, and when to evaluate and save."""
 
 import importlib.util
 import json
@@ -7,37 +7,33 @@ import os
 import random
 import shutil
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Self, TypeVar
 
 import torch
 from tqdm import tqdm
 
-from common import charts, checkpoint, folder, models, ranks, records, stopping
+from common import models, ranks
 from common.chat import Chat
-from common.episodes import Episode, flatten, success_rate, summarize, turns_of, wilson_interval, without_faults
-from common.health import Health
+from common.episodes import Episode
 from common.policy import Policy, Student
 from common.rollouts import Player
+from common.run import _evaluation, checkpoint, folder, records, stopping
+from common.run._evaluation import Evaluator, Measures, Stream
+from common.run._logs import Logs, episode_metrics
 from common.sampling import Sampler, TransformersSampler
 from common.settings import Settings, require
 from common.vllm_sampler import VllmSampler
 from envs import require_packages
 from envs.pool import Pool
-from tools import report
 
 _State = TypeVar("_State")
 _Item = TypeVar("_Item")
-# An agent with a memory: it plays these tasks in order, seeded by a key, and may count things on the way.
-Stream = Callable[[list[str], str], tuple[list[Episode], Counter[str]]]
-_SHOW_EVERY = 5  # updates between episodes with the teacher's pull
-_REFRESH = 30  # seconds after which an update rewrites report.html
+_SHOW_EVERY = 5  # updates between episodes with the teacher-student log-ratio
 
 
 @dataclass
@@ -54,16 +50,16 @@ class Run:
     """One training, in one folder. Entering it checks the input; no model is loaded before `load`.
 
     A method passes `extendable=False` if a schedule depends on `--updates`, which then cannot grow later. `free`
-    names those of its settings that may change when the run is continued.
+    names those of its settings that may change when the run is resumed.
     """
 
     def __init__(self, cfg: Settings, script: str, extendable: bool = True, free: Iterable[str] = ()) -> None:
         self.cfg, self._script, self._extendable, self._free = cfg, Path(script), extendable, free
         self._states: list[Any] = []
-        self._evaluations: dict[int, dict[str, Any]] = {}  # by update and split
         self._sampler: Sampler | None = None
-        self._last, self._env_steps = cfg.updates, 0  # the last update comes earlier if --max_env_steps is reached
-        self._health, self._counted_faults, self._refreshed = Health(cfg), 0, -math.inf
+        self._measures: Measures = {}
+        self._last = cfg.updates  # the last update, which comes earlier if --max_env_steps is reached
+        self._env_steps = 0
         self._unsaved: tuple[str, int] | None = None  # at the last update's end: state.json, and the weights' version
 
     def __enter__(self) -> Self:
@@ -79,7 +75,7 @@ class Run:
             self.env, self.splits = self._pool.env, self._pool.env.splits()
             require(self.splits.get("train") or not cfg.updates, f"{cfg.env} has no tasks in a split named 'train'.")
             self.folder = folder.choose(cfg, self._script)
-            # A shipped model may change with the package, so a run records its name and keeps a copy to continue from.
+            # A shipped model may change with the package, so a run records its name and keeps a copy to resume from.
             self._shipped, copy = models.shipped_name(cfg.student), self.folder / "start"
             self._recorded = replace(cfg, student=self._shipped or cfg.student)
             self.start = str(copy) if self._shipped and copy.is_dir() else cfg.student
@@ -96,6 +92,8 @@ class Run:
                 f"The tasks of {cfg.env} have changed since {self.folder} began. Restore them, or give another --out.",
             )
             cleanup.enter_context(folder.lock(self.folder))
+            self._logs = Logs(cfg, self.folder)
+            cleanup.callback(self._logs.close)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -110,7 +108,7 @@ class Run:
             ranks.stop()
 
     def remember(self, state: _State) -> _State:
-        """Save this object's attributes, as JSON, with every checkpoint. If the run is continued, restore them now."""
+        """Save this object's attributes, as JSON, with every checkpoint. If the run is resumed, restore them now."""
         checkpoint.restore(self.folder / "checkpoint", state)
         self._states.append(state)
         return state
@@ -120,7 +118,7 @@ class Run:
         return checkpoint.saved_update(self.folder / "checkpoint")
 
     def load(self) -> tuple[Student, Player]:
-        """Take the device."""
+        """Put the sampler and the student on the device. Load a teacher after this, since vLLM must come first."""
         cfg, chat = replace(self.cfg, student=self.start), self.chat
         if ranks.DEVICE.type == "cuda":
             torch.cuda.set_device(ranks.DEVICE)
@@ -144,7 +142,7 @@ class Run:
         return Policy(self.start, self.cfg)
 
     def guest(self, name: str, **changes: Any) -> Player:
-        """Another model as a player. It samples with transformers, since a process has room for one vLLM engine."""
+        """A rollout worker for an auxiliary model. It uses transformers: a process has room for one vLLM engine."""
         cfg, tokenizer = replace(self.cfg, student=name, **changes), models.load_tokenizer(name)
         cfg.max_context = min(cfg.max_context, models.context_limit(name) or cfg.max_context)
         chat, dtype = Chat(tokenizer), models.compute_dtype(cfg)
@@ -160,28 +158,28 @@ class Run:
         if not ranks.gather((self.folder / "config.yaml").is_file())[0]:
             folder.begin(self.folder, self._recorded, self._script, 0)
 
-    def updates(self, stream: Stream | None = None) -> Iterator[int]:
-        """The updates still to do, counted from 1. Between them it evaluates, by `stream` if given, and saves."""
-        cfg, self._stream = self.cfg, stream
+    def updates(self, stream: Stream | None = None, *, measures: Measures | None = None) -> Iterator[int]:
+        """The updates still to do, counted from 1. Between them it evaluates and saves.
+
+        `stream` evaluates an agent with a memory. `measures` adds metrics, each a function of the held-out episodes.
+        """
+        cfg = self.cfg
+        self._measures = measures or {}
+        self._evaluator = Evaluator(self._player, self.splits, stream, self._measures)
         done = checkpoint.load(self.folder / "checkpoint", self._student)
         folder.begin(self.folder, self._recorded, self._script, done)
         if self._shipped and ranks.RANK == 0 and not (self.folder / "start").is_dir():
             shutil.copytree(self.start, self.folder / ".start", dirs_exist_ok=True).rename(self.folder / "start")
-        ranks.say(f"Continuing {self.folder} after update {done}." if done else f"Starting {self.folder}.")
-        self._evaluations = {
-            line["update"]: line["splits"] for line in folder.read_lines(self.folder / "evaluations.jsonl")
-        }
-        self._trackers = charts.Trackers(cfg, self.folder, done) if ranks.RANK == 0 else None
-        if self._trackers:
-            self._cleanup.callback(self._trackers.close)
-        self._spend(done, sum(line["env_steps"] for line in folder.read_lines(self.folder / "metrics.jsonl")))
-        ranks.barrier()  # all have read the logs before rank 0 adds to them
+        ranks.say(f"Resuming {self.folder} after update {done}." if done else f"Starting {self.folder}.")
+        self._spend(done, self._logs.open(done))
+        self._logged_faults = 0
         self._evaluate(done)
         quiet = ranks.RANK > 0 or done == self._last
         with tqdm(total=cfg.updates, initial=done, unit="update", disable=quiet) as self._bar:
             self._update = done
             while self._update < self._last:
-                self._update, self._started = self._update + 1, time.monotonic()
+                self._update += 1
+                self._started = time.monotonic()
                 yield self._update
                 self._bar.update()
                 self._unsaved = checkpoint.describe(self._update, self._states), self._student.version
@@ -190,31 +188,23 @@ class Run:
                 stopping.check()
                 self._evaluate(self._update)
                 if due and self._update < self._last:  # `finish` draws the last
-                    self._draw()
-                elif time.monotonic() - self._refreshed > _REFRESH:
-                    self._refresh()
+                    self._logs.draw()
+                else:
+                    self._logs.refresh()
 
     def tasks(self, update: int, among: list[str] | None = None, count: int | None = None) -> list[str]:
         """An update's tasks, from the training split or `among`. Each comes up once before any comes up again."""
-        train, count = among or self.splits["train"], count or self.cfg.tasks_per_update
-        return in_epochs(sorted(train), update - 1, count, str(self.cfg.seed))
+        train = sorted(among or self.splits["train"])
+        return in_epochs(train, update - 1, count or self.cfg.tasks_per_update, str(self.cfg.seed))
 
     def log(self, episodes: list[Episode], event: str | None = None, **own: float | None) -> None:
         """This update's line. In curve.png an `event` is a mark, and metrics named `..._success` join success."""
-        sampled = [logprob for turn in turns_of(episodes) for logprob in turn.logprobs]
-        line = {"update": self._update, **summarize(episodes), "env_faults": self._new_faults(), "event": event}
-        line["entropy"] = -fmean(sampled) if sampled else None
-        if line["env_steps"] and not sampled:
-            line["success"] = line["valid_actions"] = None  # these episodes are an expert's
-        line |= {**self._student._take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
+        line = {"update": self._update, **episode_metrics(episodes, self._player.faults - self._logged_faults, event)}
+        self._logged_faults = self._player.faults
+        line |= {**self._student.take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
         line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
-        folder.append(self.folder / "metrics.jsonl", line)
-        for episode in without_faults(episodes)[:2]:
-            folder.append(self.folder / "episodes.jsonl", self._as_text(episode))
-        if self._trackers:
-            self._trackers.log(self._update, line)
+        self._logs.add_update(line, episodes)
         self._bar.set_postfix({name: line[name] for name in ("success", "loss", *own) if line[name] is not None}, False)
-        self._health.check(line, without_faults(episodes))
         self._spend(self._update, line["env_steps"])
         if self.cfg.max_env_steps and self._env_steps:  # so that the time left is a fair guess
             self._bar.total = min(self._last, math.ceil(self._update * self.cfg.max_env_steps / self._env_steps))
@@ -222,7 +212,7 @@ class Run:
     def show(
         self, episode: Episode, teacher: Policy, told: Episode | None = None, privileged: str = "", label: str = ""
     ) -> None:
-        """For report.html: the teacher's pull on each token, log pi_teacher - log pi. Only some updates are shown.
+        """For report.html: log pi_teacher - log pi on each token of one episode. Only some updates are shown.
 
         `told` is the episode in the teacher's prompts, if they differ. All ranks must call it, before they train.
         """
@@ -230,26 +220,22 @@ class Run:
         fits = all(len(turn.prompt) + len(turn.reply) <= self.cfg.max_context for turn in told.turns)
         if not (episode.turns and fits and (self._update == 1 or self._update % _SHOW_EVERY == 0)):
             return
-        theirs, ours = teacher._score(told.turns), self._student._score(episode.turns)
-        record: dict[str, Any] = self._as_text(episode) | {"privileged": privileged, "label": label}
-        for text, turn, told_turn in zip(record["turns"], episode.turns, told.turns, strict=True):
-            text["tokens"] = self.chat.spell(turn.reply)
-            text["pull"] = [round(pull, 3) for pull in (theirs[told_turn] - ours[turn]).nan_to_num().tolist()]
-        folder.append(self.folder / "episodes.jsonl", record)
+        teacher_logprobs = teacher.score_turns(told.turns)
+        student_logprobs = self._student.score_turns(episode.turns)
+        pairs = zip(episode.turns, told.turns, strict=True)
+        log_ratios = [teacher_logprobs[hinted] - student_logprobs[turn] for turn, hinted in pairs]
+        self._logs.add_log_ratios(self._update, episode, self.chat, log_ratios, privileged=privileged, label=label)
 
     def picture(self, title: str, caption: str, **content: Any) -> None:
         """The method's own part of report.html, in place of any with this title.
 
         Give `curves` (names of metrics), `text`, or a `table` (rows, of which the first is the header).
         """
-        file = self.folder / "picture.json"
-        sections = json.loads(file.read_bytes())["sections"] if ranks.RANK == 0 and file.exists() else []
-        by_title = {old["title"]: old for old in sections} | {title: {"title": title, "caption": caption, **content}}
-        folder.write(file, json.dumps({"format": folder.FORMAT, "sections": [*by_title.values()]}))
+        self._logs.add_section({"title": title, "caption": caption, **content})
 
     def sample_tasks(self, split: str, count: int) -> list[str]:
         """The same tasks whatever the seed, so that runs can be compared."""
-        return _shuffled(self.splits[split], "evaluation")[:count]
+        return _evaluation.sample_tasks(self.splits[split], count)
 
     def finish(self, **own: Any) -> None:
         """Save the model, then write result.json, whose presence marks a finished run."""
@@ -259,26 +245,14 @@ class Run:
             if ranks.RANK == 0:
                 shutil.rmtree(self.folder / "model", ignore_errors=True)
                 draft.rename(self.folder / "model")
-        details = {"before": self._evaluations.get(0, {}), "final": self._evaluations.get(self._last, {})}
-        rates = {when: {split: figures["success"] for split, figures in details[when].items()} for when in details}
-        for when, splits in details.items():
-            if alone := {split: f["no_memory"]["success"] for split, f in splits.items() if "no_memory" in f}:
-                rates[f"{when}_no_memory"] = alone
+        evaluations = self._logs.evaluations
+        details = {"before": evaluations.get(0, {}), "final": evaluations.get(self._last, {})}
+        rates = _evaluation.success_rates(details)
         result = {"format": folder.FORMAT, **rates, "updates": self._last, **own, "details": details}
         folder.write(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
-        self._draw()
-        for split, final in details["final"].items():
-            before = details["before"][split]
-            ranks.say(
-                f"{split}: success {before['success']:.1%} -> {final['success']:.1%}, valid actions "
-                f"{before['valid_actions']:.1%} -> {final['valid_actions']:.1%} ({final['episodes']} episodes)"
-            )
-            if alone := final.get("no_memory"):
-                ranks.say(
-                    f"{split}, with no memory: success {before['no_memory']['success']:.1%} -> {alone['success']:.1%}. "
-                    f"An episode now takes {alone['steps']:.1f} steps, and {final['steps']:.1f} with memory."
-                )
-        curve = f", the curve in {self.folder / 'curve.png'}," if self._evaluations else ""
+        self._logs.draw()
+        _evaluation.print_progress(details["before"], details["final"], self._measures)
+        curve = f", the curve in {self.folder / 'curve.png'}," if evaluations else ""
         ranks.say(f"The result is in {self.folder / 'result.json'}{curve} and more in {self.folder / 'report.html'}.")
         ranks.barrier()
 
@@ -297,7 +271,7 @@ class Run:
             except OSError as failure:
                 return self._end_early(failure)
         where = f"after update {update}" if (update := self.saved_update()) else "from the first update"
-        again = f"The same command, with --out {self.folder}, continues {where}."
+        again = f"The same command, with --out {self.folder}, resumes {where}."
         if folder.is_full_disk(error):
             checkpoint.tidy(self.folder / "checkpoint")
             raise stopping.RunFault(f"The disk is full, so make room. {again}") from None
@@ -310,86 +284,20 @@ class Run:
         if self._env_steps >= (self.cfg.max_env_steps or math.inf):
             self._last = update
 
-    def _new_faults(self) -> int:
-        before, self._counted_faults = self._counted_faults, self._player.faults
-        return self._counted_faults - before
-
-    def _as_text(self, episode: Episode) -> dict[str, Any]:
-        turns = [
-            {"reply": turn.text, "observation": turn.observation, "valid": turn.valid, "mistake": turn.mistake}
-            for turn in episode.turns
-        ]
-        return {"update": self._update, **vars(episode), "turns": turns}
-
     def _is_due(self, update: int, every: int) -> bool:
         return update in (0, self._last) or (every > 0 and update % every == 0)
 
     def _evaluate(self, update: int) -> None:
-        cfg = self.cfg
-        if update in self._evaluations or not self._is_due(update, cfg.eval_every):
-            return
-        splits = self._evaluations[update] = {}
-        self._new_faults()  # any from before the first update are not this evaluation's
-        for split in self.splits:
-            if split == "train" or not (tasks := self.sample_tasks(split, cfg.eval_tasks)):
-                continue
-            groups = self._player.play(tasks, cfg.eval_samples, "evaluation", cfg.eval_temperature)
-            splits[split] = self._figures(flatten(groups))
-            if self._stream:
-                splits[split] = self._evaluate_streams(self._stream, tasks) | {"no_memory": splits[split]}
-            self._health.check_context(splits[split])
-            if self._trackers:
-                self._trackers.log(update, splits[split], f"{split}/")
-        folder.append(self.folder / "evaluations.jsonl", {"update": update, "splits": splits})
-
-    def _evaluate_streams(self, stream: Stream, tasks: list[str]) -> dict[str, Any]:
-        """Each sample goes through the tasks in an order of its own, which is the same for every method."""
-        keys = [f"evaluation {sample}" for sample in range(self.cfg.eval_samples)]
-        with self._player.awake():
-            passes, counts = zip(
-                *(stream(_shuffled(tasks, f"{self.cfg.seed}/{key}"), key) for key in keys), strict=True
-            )
-        places = [without_faults(list(episodes)) for episodes in zip(*passes, strict=True)]
-        along = [success_rate(episodes) if episodes else None for episodes in places]
-        totals = {name: sum(count[name] for count in counts) for name in sorted(set().union(*counts))}
-        return self._figures(flatten(list(passes))) | totals | {"along_stream": along}
-
-    def _figures(self, episodes: list[Episode]) -> dict[str, Any]:
-        if not (episodes := without_faults(episodes)):
-            raise stopping.RunFault("The environment broke in every episode of an evaluation. See above.")
-        wins, by_type = Counter[str](), dict[str, list[Episode]]()
-        for episode in episodes:
-            wins[episode.task] += episode.success
-            by_type.setdefault(self.env.task_type(episode.task), []).append(episode)
-        played = Counter(episode.task for episode in episodes)
-        comparable = [count for task, count in wins.items() if played[task] == self.cfg.eval_samples]  # no fault
-        return summarize(episodes) | {
-            "episodes": len(episodes),
-            "env_faults": self._new_faults(),
-            "tasks": len(wins),
-            "steps": len(turns_of(episodes)) / len(episodes),
-            "success_by_task": {task: wins[task] / played[task] for task in sorted(wins)},  # to pair two runs
-            "tasks_by_wins": [comparable.count(count) for count in range(self.cfg.eval_samples + 1)],
-            "interval": wilson_interval(success_rate(episodes), len(wins)),  # repeats of a task are not independent
-            "by_type": {kind: {"success": success_rate(e), "episodes": len(e)} for kind, e in sorted(by_type.items())},
-        }
-
-    def _draw(self) -> None:
-        if ranks.RANK == 0 and self._evaluations:  # there are none if the method ended before `updates`
-            charts.draw_curve(self.folder)
-        self._refresh()
-
-    def _refresh(self) -> None:
-        self._refreshed = time.monotonic()
-        if ranks.RANK == 0:
-            report.write(self.folder)
+        if update not in self._logs.evaluations and self._is_due(update, self.cfg.eval_every):
+            self._logs.add_evaluation(update, self._evaluator.evaluate())
+            self._logged_faults = self._player.faults  # an evaluation counts its own
 
 
 def in_epochs(items: list[_Item], step: int, count: int, seed: str) -> list[_Item]:
     """The `count` items of a step, which counts from 0. Each comes up once before any comes up again."""
-    places = [divmod(i, len(items)) for i in range(step * count, (step + 1) * count)]
-    orders = {epoch: random.Random(f"{seed}/{epoch}").sample(items, len(items)) for epoch in dict(places)}
-    return [orders[epoch][i] for epoch, i in places]
+    positions = [divmod(i, len(items)) for i in range(step * count, (step + 1) * count)]
+    orders = {epoch: random.Random(f"{seed}/{epoch}").sample(items, len(items)) for epoch in dict(positions)}
+    return [orders[epoch][i] for epoch, i in positions]
 
 
 def _settle(cfg: Settings) -> None:
@@ -411,7 +319,3 @@ def _settle(cfg: Settings) -> None:
     for needed, package, extra in [*wanted, (cfg.tensorboard, "tensorboard", "tensorboard")]:
         if needed:
             require_packages(extra, package)
-
-
-def _shuffled(tasks: list[str], seed: str) -> list[str]:
-    return random.Random(seed).sample(sorted(tasks), len(tasks))

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from common import folder, ranks, records
-from common.embedding import Embed
+from common import ranks
 from common.episodes import Episode
+from common.privileged.embedding import Embed
+from common.run import folder, records
 from envs import Env
 from envs.mix import Mix
 

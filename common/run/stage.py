@@ -9,7 +9,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from common import folder, models, ranks, records, stopping
+from common import models, ranks
+from common.run import folder, records, stopping
 from common.settings import Settings, require
 
 _OF_EVALUATION = ("eval_tasks", "eval_samples", "eval_temperature")  # they do not change the weights

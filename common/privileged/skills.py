@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from common import ranks, records
+from common import ranks
 from common.episodes import flatten, success_rate
 from common.rollouts import Player
-from common.run import Run
+from common.run import Run, records
 from common.settings import require
 from envs import Env, UsageError, provides
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from common import folder
+from common.run import folder
 from common.settings import Settings
 
 

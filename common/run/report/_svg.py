@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from tools._text import escape, note, number
+from common.run.report.text import escape, note, number
 
 Points = list[tuple[float, float]]
 _MOST_POINTS, _MOST_CURVES, _MOST_EVENTS = 250, 12, 12

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TypeVar
 
-from common import folder, models, ranks
-from common.records import digest
-from common.run import Run
+from common import models, ranks
+from common.run import Run, folder
+from common.run.records import digest
 from common.settings import require
 from envs import UsageError, require_packages
 

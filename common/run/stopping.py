@@ -1,4 +1,4 @@
-"""How a run ends early: on Ctrl-C or SIGTERM, on a fault, and when another of its processes is gone."""
+"""How a run ends early: on Ctrl-C or SIGTERM, on an error, and when another of its processes is gone."""
 
 import os
 import signal
@@ -15,6 +15,11 @@ import torch
 import torch.distributed as dist
 
 from common import ranks
+from common._interrupts import Interrupted as Interrupted
+from common._interrupts import RunFault as RunFault
+from common._interrupts import check as check
+from common._interrupts import received
+from common._interrupts import requested as requested
 
 PARENT_VARIABLE = "CLEANOPD_PARENT"  # the process that a stage must not outlive
 # Seconds to reach a point where the run can save: two thirds of those after which torchrun kills.
@@ -22,31 +27,7 @@ _GRACE = max(int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30)) * 2 // 3,
 _BEAT = 0.5  # seconds
 _SILENCE = timedelta(minutes=10)  # after which a rank counts as gone, though its connections are open
 
-_received: list[int] = []  # the signals so far
 _saving = threading.Event()
-
-
-class RunFault(Exception):
-    """The run cannot go on, through no bug of the method's. Scripts print the message without a traceback."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """`together` says that all ranks raise it at the same point, so that they can still save."""
-
-    def __init__(self, number: int, together: bool = False) -> None:
-        self.number, self.together = number, together
-
-
-def requested() -> int | None:
-    """The signal that asked for a stop, if any did."""
-    return _received[0] if _received else None
-
-
-def check() -> None:
-    """A point where the run can stop, if any rank was asked to. All ranks must call it."""
-    if numbers := [number for received in ranks.gather(_received) for number in received]:
-        _received[:] = numbers[:1]
-        raise Interrupted(numbers[0], together=True)
 
 
 @contextmanager
@@ -66,11 +47,11 @@ def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
     def handle(number: int, _: object) -> None:
         if number == signal.SIGALRM and _saving.is_set():
             return
-        if _received and number == signal.SIGTERM:
+        if received and number == signal.SIGTERM:
             return  # a launcher passes on what this process has already been sent
-        _received.append(number)
-        if len(_received) > 1 or not has_unsaved_work():
-            raise Interrupted(_received[0])
+        received.append(number)
+        if len(received) > 1 or not has_unsaved_work():
+            raise Interrupted(received[0])
         signal.signal(signal.SIGALRM, handle)
         signal.alarm(_GRACE)
 
@@ -79,9 +60,9 @@ def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
     try:
         yield
     finally:
-        if _received:
+        if received:
             signal.alarm(0)
-        _received.clear()
+        received.clear()
         for number, handler in before.items():
             signal.signal(number, handler)
 
@@ -107,8 +88,8 @@ def end_with_launcher() -> None:
 def end_with_other_ranks() -> Callable[[], None]:
     """Exit when any rank dies. Returns a function that ends the watch, which all ranks must call.
 
-    A rank can play for an hour without a collective, and NCCL can wait for a dead one until its timeout. So a thread
-    keeps up a small collective of its own over TCP, which fails as soon as a connection closes.
+    A rank can roll out for an hour without a collective, and NCCL can wait for a dead one until its timeout. So a
+    thread keeps up a small collective of its own over TCP, which fails as soon as a connection closes.
     """
     if ranks.SIZE == 1:
         return lambda: None
@@ -134,6 +115,6 @@ def end_with_other_ranks() -> Callable[[], None]:
 
 def _leave(cause: str) -> NoReturn:
     try:
-        print(f"error: rank {ranks.RANK} ends, since {cause}. The same command continues the run.", file=sys.stderr)
+        print(f"error: rank {ranks.RANK} ends, since {cause}. The same command resumes the run.", file=sys.stderr)
     finally:  # nobody may be left to read it
         os._exit(1)

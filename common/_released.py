@@ -1,0 +1,37 @@
+"""Keeps the import paths of earlier releases working. The project itself uses none of them."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_PACKAGES = {
+    "common.run": ["charts", "checkpoint", "folder", "health", "records", "stage", "stopping"],
+    "common.privileged": ["embedding", "memory", "skills", "writer"],
+}
+_MODULES = {f"common.{name}": f"{package}.{name}" for package, names in _PACKAGES.items() for name in names}
+
+
+class _MovedModules(MetaPathFinder, Loader):
+    """An old path gives the very same module as the new one, so a patch to either shows in both."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return importlib.util.spec_from_loader(name, self) if name in _MODULES else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_MODULES[module.__name__])
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _MovedModules())
+
+
+def moved_from_settings(name: str) -> Any:
+    if name == "__all__":  # for `import *`
+        return ["main", "parse", *(other for other in vars(sys.modules["common.settings"]) if other[0] != "_")]
+    if name not in ("main", "parse"):
+        raise AttributeError(f"module 'common.settings' has no attribute {name!r}")
+    return getattr(importlib.import_module("common.run"), name)

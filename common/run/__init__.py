@@ -1,0 +1,27 @@
+"""The bookkeeping around a method's loop. No paper depends on it, so it can be skipped.
+
+command_line.py    `main` reads the flags and starts a script
+loop.py            `Run`: start-up checks, the order of tasks, and what happens between two updates
+_evaluation.py     success on held-out tasks
+_logs.py           metrics and sample episodes; charts.py, health.py and report/ draw them and warn
+folder.py          the run folder; checkpoint.py and records.py write into it
+stopping.py        signals, and ranks that die
+stage.py           a teacher's own training
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Run", "Stream", "in_epochs", "main", "parse"]
+
+if TYPE_CHECKING:
+    from common.run.command_line import main, parse
+    from common.run.loop import Run, Stream, in_epochs
+else:
+
+    def __getattr__(name: str) -> Any:
+        """These are imported at their first use, so that writing a report does not wait for torch."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "command_line" if name in ("main", "parse") else "loop"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
