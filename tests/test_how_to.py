@@ -39,16 +39,16 @@ def lines(path):
 
 
 def test_a_new_method(tmp_path):
-    printed, run = follow("new-method.md", tmp_path), tmp_path / "runs" / "pulled"
-    pulled, plain = lines(run / "metrics.jsonl"), lines(tmp_path / "runs" / "unpulled" / "metrics.jsonl")
-    # Where no group has a win, GRPO stands still and the new method does not.
-    assert {line["gradient_norm"] for line in plain if line["no_win"] == 1} == {0}
-    assert min(line["gradient_norm"] for line in pulled if line["no_win"] == 1) > 0
-    assert pulled[0]["teacher_kl"] == plain[0]["teacher_kl"] > 0.1  # the teacher does see the skills
+    printed, run = follow("new-method.md", tmp_path), tmp_path / "runs" / "skilled"
+    skilled, plain = lines(run / "metrics.jsonl"), lines(tmp_path / "runs" / "plain" / "metrics.jsonl")
+    # Where every group fails, GRPO stands still and the new method does not.
+    assert {line["gradient_norm"] for line in plain if line["all_fail"] == 1} == {0}
+    assert min(line["gradient_norm"] for line in skilled if line["all_fail"] == 1) > 0
+    assert skilled[0]["teacher_kl"] == plain[0]["teacher_kl"] > 0.1  # the teacher does see the skills
     shown = [episode for episode in lines(run / "episodes.jsonl") if episode.get("privileged")]
     assert shown and all(any(episode["turns"][0]["pull"]) for episode in shown)
-    assert "the groups without a win" in (run / "report.html").read_text()
-    assert "| pull_weight | runs |" in printed
+    assert "the groups that failed" in (run / "report.html").read_text()
+    assert "| teacher_weight | runs |" in printed
 
 
 def test_ones_own_environment(tmp_path):
@@ -57,4 +57,4 @@ def test_ones_own_environment(tmp_path):
         text in printed for text in ("Higher.", "not a number from 1 to 7.", "Right!", "7 of 7 tasks have skills")
     )
     first = lines(tmp_path / "runs" / "guess-grpo" / "metrics.jsonl")[0]
-    assert first["valid_actions"] > 0.8 and first["gradient_norm"] > 0  # the clone gives GRPO something to learn from
+    assert first["valid_actions"] > 0.8 and first["gradient_norm"] > 0  # SFT gives GRPO something to learn from
