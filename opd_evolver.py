@@ -12,12 +12,14 @@ with *hindsight* in its prompt: the values, or for the executor, which now has n
 
     L = sum over the four roles of mean over samples of mean over tokens of KL(teacher || student)
 
+Below come the equations, a section for each role (prompt, parser, action, hindsight), the two loops, and `train`.
+
 Where the paper is silent or we depart from it:
 - Prompts, the JSON formats and all limits of maintenance are our own. The reward is 1 for success, and else 0.
-- The tasks of a wave see the same memory, and are sampled together. `--wave 1` is the paper's order.
+- A batch of --wave tasks sees the same memory, and is rolled out together. `--wave 1` is the paper's order.
 - Nothing is sampled with top-k or top-p, and there is no dropout. Prompts keep the last 4 turns of an episode.
-- The log keeps the first 300 characters of an observation. The maintainer's teacher is told only of the records that
-  its prompt lists. A sample that outgrows --max_context with its hindsight is counted and left out, never cut.
+- The log keeps the first 300 characters of an observation. The maintainer's hindsight covers only the records that
+  its prompt lists. A sample that exceeds --max_context with its hindsight is counted and left out, never cut.
 - `--without selection` and `maintenance` take that role away; `writing` takes away only its loss.
 - Memory lasts from round to round. V is from one round's log; where that gives 0, a record keeps its earlier value.
 
@@ -28,12 +30,14 @@ Where the paper is silent or we depart from it:
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -58,23 +62,23 @@ class Config(Settings):
 
     student: str = "tiny-evolver"  # a hub id, a folder, a run folder, or a short name such as Qwen3-4B-Instruct-2507
     updates: int = 300  # of the slow loop, over all rounds; 0 only evaluates
-    tasks_per_update: int = 16  # logged decisions of each role
-    group_size: int = 1  # new samples of each decision
+    tasks_per_update: int = 16  # logged decisions of each role (paper: unstated; authors' code: 8 samples a GPU)
+    group_size: int = 1  # new samples of each decision; the paper draws one
     max_turns: int | None = 40  # null is the environment's own limit
-    max_new_tokens: int = 1024  # in one reply, of any role
+    max_new_tokens: int = 1024  # in one reply, of any role (paper: unstated; this is the authors' code's)
     history: int | Literal["all"] = 4  # earlier turns that the executor's prompt keeps
     max_context: int = 16384  # no prompt and full reply is longer, the teacher's included
-    lr: float = 1e-5  # AdamW's highest learning rate: each round warms up for 5%, then falls along a cosine
+    lr: float = 1e-5  # the peak of each round's 5% warm-up and cosine (paper: unstated; this is the authors' code's)
     minibatch_turns: int = 100_000  # about this many turns in an optimiser step: by default, one step an update
     lora_rank: int = 32  # 0 trains all weights
     eval_every: int = 0  # updates between evaluations; 0 evaluates only before and after
     eval_samples: int = 3  # streams through each held-out split, each in its own order
     eval_temperature: float = 0.0  # of all four roles; 0 is greedy
-    save_every: int = 10  # updates between checkpoints, and waves between saves of the fast loop; 0: only at the ends
+    save_every: int = 10  # updates between checkpoints, and batches between the fast loop's; 0: only at the ends
 
     rounds: int = 1  # of the fast loop and then the slow loop
     stream_tasks: int = 7000  # in one round's fast loop; the training split is repeated if it has fewer
-    wave: int = 30  # tasks that run side by side, with the same memory; a wave also ends where maintenance is due
+    wave: int = 30  # the fast loop's batch of tasks, which see the same memory; it also ends where maintenance is due
     eval_wave: int | None = None  # the same in evaluation (default: --wave)
     keep_trajectories: bool = True  # false: the writer adds nothing to that tier
     memory: str | None = None  # a memory.jsonl that training starts from
@@ -92,14 +96,9 @@ class Config(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "rounds", "stream_tasks", "wave", "retrieved", "maintain_every", "maintenance_turns")
-        self.at_least(1, "listed_records", "eval_wave")
-        require(-1 <= self.min_similarity <= 1, f"--min_similarity must be from -1 to 1, not {self.min_similarity}.")
         if self.without == "slow_loop":
             self.updates = 0
-        require(not 0 < self.updates < self.rounds, "Each of the --rounds needs at least one of the --updates.")
-        used = self.updates or self.without == "slow_loop" or self.eval_from_memory
-        require(used or not self.memory, "Evaluation starts with no memory. To use yours, add --eval_from_memory true.")
+        _validate(self)
 
 
 LAPTOP: dict[str, Any] = {
@@ -129,27 +128,13 @@ LAPTOP: dict[str, Any] = {
 
 ROLES = ("select", "execute", "write", "maintain")
 ALPHA = {"tip": 0.8, "skill": 1.0, "tool": 1.2, "trajectory": 0.9}  # by tier
-WRITTEN_TIERS = ("tip", "skill", "tool")
-FALLBACK = ("skill1", "skill2", "tip1", "tip2", "tool1", "trajectory1")  # if the selector's reply cannot be read
 USEFUL = 0.01  # a value up to this is no evidence that a record helps
 
-NOTES = "Notes from earlier tasks, which may be wrong:"
-SELECT = (
-    "Choose the notes that will help with this task, and leave out any that could mislead. Reply with JSON alone, "
-    'such as {"use": ["tip1", "skill2"]}. The list may be empty.'
-)
-WRITE = (
-    "What is worth remembering for later tasks? A tip is a fact or a warning, a skill is a procedure, and a tool is a "
-    "command or piece of code to use again. Write at most three of each, or none. A key says when its note applies, "
-    "and the body what to do. Keep the trajectory if it is a good example. Reply with JSON alone, in this form: "
-    '{"tip": [{"key": "...", "body": "..."}], "skill": [], "tool": [], "keep_trajectory": false}'
-)
-MAINTAIN = (
-    "Keep this memory small and right: merge what is said twice, and delete what is wrong or of no use. Reply with "
-    'one operation at a time, as JSON alone: {"op": "lookup", "query": "..."} shows the nearest records in full, '
-    '{"op": "merge", "ids": [1, 2], "key": "...", "body": "..."} replaces two of one tier by a new one, '
-    '{"op": "delete", "id": 1} removes one, and {"op": "done"} ends your work.'
-)
+_LONGEST_OBSERVATION = 300  # characters of an observation that the log keeps
+_LONGEST_FIELD = 400  # characters of a key, a body or a query that the model writes
+
+
+# The fast loop's log, which is all that the slow loop learns from
 
 
 @dataclass
@@ -157,22 +142,25 @@ class Experience:
     """One task of the stream. Records are named by their ids."""
 
     task: str
-    group: str
+    group: str  # g: the type of the task
     goal: str
-    retrieved: list[tuple[int, float]]  # with their similarities
+    retrieved: list[tuple[int, float]]  # the selector's candidates, with their similarities
     selected: list[int]
     steps: list[Step] = field(default_factory=list)
     success: bool = False
     written: list[int] = field(default_factory=list)
-    fault: bool = False  # the environment broke, so there is nothing to learn from it
+    fault: bool = False  # there was an environment error, so there is nothing to learn from this task
 
     @property
     def query(self) -> str:
+        """What the memory is searched with."""
         return f"{self.goal}\n{self.group}"
 
 
 @dataclass
 class Maintenance:
+    """One dialogue of the maintainer."""
+
     after: int  # this many tasks of the stream
     snapshot: tuple[int, int]  # of the memory before it
     operations: list[Step]
@@ -188,11 +176,13 @@ class Log:
 
     @property
     def played(self) -> list[Experience]:
+        """The tasks that were rolled out without an environment error."""
         return [task for task in self.tasks if not task.fault]
 
     def count(self, role: str, episodes: list[Episode]) -> None:
         turns = turns_of(episodes)
-        self.counts.update({f"{role}_replies": len(turns), f"{role}_unparsed": sum(not t.valid for t in turns)})
+        self.counts[f"{role}_replies"] += len(turns)
+        self.counts[f"{role}_unparsed"] += sum(not turn.valid for turn in turns)
         self.counts[f"{role}_overflows"] += sum(episode.ending == "context_limit" for episode in episodes)
 
 
@@ -206,17 +196,26 @@ def confidence(times_selected: int) -> float:
 
 def attribution(tasks: list[Experience], tier_of: Callable[[int], str], by_outcome: bool = True) -> dict[int, float]:
     """V of each record that was selected. Without `by_outcome`, the ablation: only how often it was."""
-    rewards: dict[tuple[int, str], tuple[list[bool], list[bool]]] = defaultdict(lambda: ([], []))
+    retrieved_for: dict[tuple[int, str], list[Experience]] = defaultdict(list)  # by record and group
+    times_selected: Counter[int] = Counter()
     for task in tasks:
         for id, _ in task.retrieved:
-            rewards[id, task.group][id not in task.selected].append(task.success)
-    advantage: dict[int, float] = defaultdict(float)
-    for (id, _), (selected, passed_over) in rewards.items():
+            retrieved_for[id, task.group].append(task)
+        times_selected.update(task.selected)
+
+    advantages: dict[int, float] = defaultdict(float)  # A
+    for (id, _), group_tasks in retrieved_for.items():
+        selected = [task.success for task in group_tasks if id in task.selected]  # the rewards of P
+        passed_over = [task.success for task in group_tasks if id not in task.selected]  # and of U
         if selected and passed_over:
             rho = len(selected) / (len(selected) + len(passed_over))
-            advantage[id] += rho * (fmean(selected) - fmean(passed_over))
-    times = Counter(id for task in tasks for id in task.selected)
-    return {id: ALPHA[tier_of(id)] * confidence(n) * (advantage[id] if by_outcome else 1) for id, n in times.items()}
+            advantages[id] += rho * (fmean(selected) - fmean(passed_over))
+
+    values = {}
+    for id, times in times_selected.items():
+        advantage = advantages[id] if by_outcome else 1
+        values[id] = ALPHA[tier_of(id)] * confidence(times) * advantage
+    return values
 
 
 def forward_kl(teacher: Tensor, student: Tensor) -> Tensor:
@@ -226,33 +225,68 @@ def forward_kl(teacher: Tensor, student: Tensor) -> Tensor:
 
 def capped_jsd(teacher: Tensor, student: Tensor, cap: float = 0.05) -> Tensor:
     """The loss of the authors' code: Jensen-Shannon, with a cap on each entry of the vocabulary."""
-    middle = torch.logaddexp(teacher, student) - math.log(2)
-    return ((teacher.exp() * (teacher - middle) + student.exp() * (student - middle)) / 2).clamp(max=cap).sum(1)
+    mixture = torch.logaddexp(teacher, student) - math.log(2)  # the log of the two distributions' mean
+    entries = (teacher.exp() * (teacher - mixture) + student.exp() * (student - mixture)) / 2  # (tokens, vocabulary)
+    return entries.clamp(max=cap).sum(1)
 
 
 def learning_rate(peak: float, step: int, steps: int) -> float:
-    """`step` counts from 0."""
+    """A linear warm-up, then a cosine. `step` counts from 0, and no step has a rate of 0."""
     warm_up = math.ceil(0.05 * steps)
+    risen = min((step + 1) / warm_up, 1)
     fallen = max(step + 1 - warm_up, 0) / (steps + 1 - warm_up)
-    return peak * min((step + 1) / warm_up, 1) * (1 + math.cos(math.pi * fallen)) / 2
+    return peak * risen * (1 + math.cos(math.pi * fallen)) / 2
 
 
-# The four roles: what each is shown, and how its reply is read
+# What the four roles share
+
+
+class Decision(NamedTuple):
+    """A logged decision that the slow loop may take anew, and what only the teacher then sees."""
+
+    subject: Any  # the Experience, or the Maintenance
+    hindsight: str = ""  # a maintainer's is made with its copy of the memory, when it is drawn
 
 
 def section(heading: str, lines: list[str]) -> str:
+    """A part of a prompt. With no lines it is empty, heading and all."""
     return "\n".join([heading, *lines]) if lines else ""
 
 
 def joined(*sections: str) -> str:
-    return "\n\n".join(filter(None, sections))
+    return "\n\n".join(text for text in sections if text)
+
+
+def verdict(record: Record) -> str:
+    """V, as a hindsight words it."""
+    if record.value > USEFUL:
+        effect = "helped"
+    elif record.value < 0:
+        effect = "hurt"
+    else:
+        effect = "showed no effect"
+    return f"{effect} ({record.value:+.2f})"
+
+
+# Role 1: select some of the retrieved records. In hindsight: the value of each.
+
+SELECT = (
+    "Choose the notes that will help with this task, and leave out any that could mislead. Reply with JSON alone, "
+    'such as {"use": ["tip1", "skill2"]}. The list may be empty.'
+)
+FALLBACK = ("skill1", "skill2", "tip1", "tip2", "tool1", "trajectory1")  # if the selector's reply cannot be parsed
+_NEAREST_WITHOUT_SELECTION = 5  # records that `--without selection` uses
 
 
 def labelled(memory: Memory, task: Experience) -> dict[str, Found]:
     """The candidates by tier and rank: tip1, tip2, skill1 and so on."""
     found = [Found(memory[id], similarity) for id, similarity in task.retrieved]
-    by_tier = {tier: [hit for hit in found if hit.record.tier == tier] for tier in ALPHA}
-    return {f"{tier}{rank}": hit for tier, hits in by_tier.items() for rank, hit in enumerate(hits, 1)}
+    candidates = {}
+    for tier in ALPHA:
+        of_tier = [hit for hit in found if hit.record.tier == tier]
+        for rank, hit in enumerate(of_tier, 1):
+            candidates[f"{tier}{rank}"] = hit
+    return candidates
 
 
 def select_prompt(memory: Memory, task: Experience) -> str:
@@ -261,98 +295,20 @@ def select_prompt(memory: Memory, task: Experience) -> str:
 
 
 def selection_in(reply: str) -> list[str] | None:
+    """The labels that a selector's reply names, or None if it cannot be parsed."""
     return store.labels_in(store.object_in(reply).get("use"))
-
-
-def notes(records: list[Record]) -> str:
-    """They head the executor's prompt."""
-    return section(NOTES, [f"- {record}" for record in records])
-
-
-def write_prompt(memory: Memory, task: Experience) -> str:
-    attempt = f"This attempt {'succeeded' if task.success else 'failed'}:\n{store.transcript(task.steps)}"
-    return joined(f"The task:\n{task.goal}", notes([memory[id] for id in task.selected]), attempt, WRITE)
-
-
-def records_in(reply: str, task: Experience) -> tuple[list[Record], bool]:
-    """What a writer's reply adds, and whether it could be read. If not, a win still leaves its trajectory."""
-    given = {name.removesuffix("s"): value for name, value in store.object_in(reply).items()}  # "tips" will do
-    parsed = bool(given.keys() & {*WRITTEN_TIERS, "keep_trajectory"})
-    records = [record for tier in WRITTEN_TIERS for record in store.notes_in(given.get(tier), tier, task.task, 3)]
-    keep_trajectory = given.get("keep_trajectory") is True if parsed else task.success
-    if keep_trajectory:
-        key = store.one_line([task.goal, *(record.key for record in records if record.tier == "tip")], 2000)
-        body = store.text_in([action for action, _ in task.steps], 4000)
-        outcome = "solved" if task.success else "failed"
-        records.append(Record("trajectory", key, f"{outcome} by {body}", source_task=task.task))
-    return records, parsed
-
-
-def newest(cfg: Config, memory: Memory) -> list[Record]:
-    return list(islice(reversed(memory.records.values()), cfg.listed_records))
-
-
-def maintain_prompt(cfg: Config, memory: Memory, recent: list[Experience]) -> str:
-    outcomes = [f"{'solved' if t.success else 'failed'}: {store.one_line(t.goal, 200)}" for t in recent if not t.fault]
-    listed = [f"{record.id} {record.tier}: {store.one_line(record.key, 200)}" for record in newest(cfg, memory)]
-    return joined(section("The latest tasks:", outcomes), section("The newest records:", listed), MAINTAIN)
-
-
-def operate(memory: Memory, reply: str) -> tuple[str, bool]:
-    """Carry out one of the maintainer's replies. Returns the answer, and whether it could be done."""
-    given = store.object_in(reply)
-    operation, query = store.one_line(given.get("op")).lower(), store.one_line(given.get("query"))
-    named = given.get("ids", [given.get("id")])
-    ids = [int(id) for id in map(str, named if type(named) is list else []) if id.isdecimal() and len(id) < 12]
-    known = [memory.records[id] for id in dict.fromkeys(ids) if id in memory.records]
-    if operation == "done":
-        return "", True
-    if operation == "lookup" and query:
-        lines = [f"{record.id} {record.tier}: {record}" for record, _ in memory.nearest([query], 5)[0]]
-        return section("The nearest records:", lines) or "The memory is empty.", True
-    if operation == "delete":
-        if not len(known) == len(ids) == 1:
-            return "Error: delete takes the id of one record that exists.", False
-        memory.remove(ids[0])
-        return "It is deleted.", True
-    if operation == "merge":
-        merged = store.notes_in(given, known[0].tier if known else "", f"a merge of {ids}", 1)
-        if not (merged and len(known) == len(ids) == 2 and known[0].tier == known[1].tier):
-            return "Error: merge takes the ids of two records of one tier, a key and a body.", False
-        for id in ids:
-            memory.remove(id)
-        return f"They are now record {memory.add(merged[0])}.", True
-    return "Error: that is none of the four operations.", False
-
-
-def maintain(
-    cfg: Config, player: Player, memories: list[Memory], prompts: list[str], key: str, temperature: float
-) -> list[Episode]:
-    """A dialogue over each of the memories, side by side. Every rank carries out every operation."""
-    dialogues = [Episode("", prompt) for prompt in prompts]
-    for number in range(cfg.maintenance_turns):
-        player.talk(dialogues, f"{key}/{number}", temperature)
-        for memory, dialogue in zip(memories, dialogues, strict=True):
-            if len(dialogue.turns) > number:
-                turn = dialogue.turns[number]
-                turn.observation, turn.valid = operate(memory, turn.text)
-                dialogue.ending = "turn_limit" if turn.observation else "done"
-    return dialogues
-
-
-# The fast loop
 
 
 def select(
     cfg: Config, player: Player, memory: Memory, wave: list[Experience], key: str, temperature: float
 ) -> list[Episode]:
-    if cfg.without == "selection":  # the five nearest of any tier, which join the candidates
-        for task, hits in zip(wave, memory.nearest([task.query for task in wave], 5, cfg.min_similarity), strict=True):
-            task.selected = [record.id for record, _ in hits]
-            task.retrieved = list((dict(task.retrieved) | {record.id: cosine for record, cosine in hits}).items())
+    """Set `selected` for a batch of tasks (`wave`), and return the dialogues. `key` seeds the samples."""
+    if cfg.without == "selection":
+        _select_nearest(cfg, memory, wave)
         return []
     asked = [task for task in wave if task.retrieved]
-    dialogues = player.ask([select_prompt(memory, task) for task in asked], f"{key}/select", temperature)
+    prompts = [select_prompt(memory, task) for task in asked]
+    dialogues = player.ask(prompts, f"{key}/select", temperature)
     for task, dialogue in zip(asked, dialogues, strict=True):
         labels = selection_in(dialogue.last_reply)
         wanted = FALLBACK if labels is None else labels
@@ -362,59 +318,15 @@ def select(
     return dialogues
 
 
-def write(
-    cfg: Config, player: Player, memory: Memory, wave: list[Experience], key: str, temperature: float
-) -> list[Episode]:
-    dialogues = player.ask([write_prompt(memory, task) for task in wave], f"{key}/write", temperature)
-    for task, dialogue in zip(wave, dialogues, strict=True):
-        records, parsed = records_in(dialogue.last_reply, task)
-        task.written = [memory.add(r) for r in records if cfg.keep_trajectories or r.tier != "trajectory"]
-        for turn in dialogue.turns:
-            turn.valid = parsed
-    return dialogues
-
-
-def fast_loop(
-    cfg: Config, player: Player, memory: Memory, log: Log, stream: list[str], name: str, temperature: float
-) -> Iterator[list[Episode]]:
-    """Go on from where `log` ends, adding to it and to `memory`. Yields each wave's episodes."""
-    env = player.pool.env
-    while (start := len(log.tasks)) < len(stream):
-        tasks = stream[start : start + min(cfg.wave, cfg.maintain_every - start % cfg.maintain_every)]
-        goals, key = player.goals(tasks), f"{name}/{start}"
-        wave = [Experience(task, env.task_type(task), goal, [], []) for task, goal in zip(tasks, goals, strict=True)]
-        found = memory.nearest([task.query for task in wave], cfg.retrieved, cfg.min_similarity, by_tier=True)
-        for task, hits in zip(wave, found, strict=True):
-            task.retrieved = [(record.id, similarity) for record, similarity in hits]
-
-        log.count("select", select(cfg, player, memory, wave, key, temperature))
-        shown = [notes([memory[id] for id in task.selected]) for task in wave]
-        episodes = player.play_each(tasks, key, temperature, shown)
-        log.count("execute", episodes)
-        for task, episode in zip(wave, episodes, strict=True):
-            task.steps, task.success = store.steps_of(env, episode), episode.success
-            task.fault = episode.ending == "fault"
-            for id in task.selected:
-                memory[id].n_selected += not task.fault
-                memory[id].n_success += task.success
-        log.count("write", write(cfg, player, memory, [task for task in wave if not task.fault], key, temperature))
-        log.tasks += wave
-
-        if len(log.tasks) % cfg.maintain_every == 0 and memory.records and cfg.without != "maintenance":
-            snapshot, prompt = memory.snapshot(), maintain_prompt(cfg, memory, log.tasks[-cfg.maintain_every :])
-            (dialogue,) = maintain(cfg, player, [memory], [prompt], f"{key}/maintain", temperature)
-            log.count("maintain", [dialogue])
-            operations = [(turn.text, turn.observation) for turn in dialogue.turns]
-            log.maintenance.append(Maintenance(len(log.tasks), snapshot, operations))
-        yield episodes
-
-
-# The slow loop: which decisions are taken anew, and what the teacher knows of each
-
-
-def verdict(record: Record) -> str:
-    word = "helped" if record.value > USEFUL else "hurt" if record.value < 0 else "showed no effect"
-    return f"{word} ({record.value:+.2f})"
+def _select_nearest(cfg: Config, memory: Memory, tasks: list[Experience]) -> None:
+    """The ablation: the nearest records of any tier. They join the candidates, so that attribution sees them."""
+    found = memory.nearest([task.query for task in tasks], _NEAREST_WITHOUT_SELECTION, cfg.min_similarity)
+    for task, hits in zip(tasks, found, strict=True):
+        task.selected = [hit.record.id for hit in hits]
+        similarities = dict(task.retrieved)
+        for record, similarity in hits:
+            similarities[record.id] = similarity
+        task.retrieved = list(similarities.items())
 
 
 def select_hindsight(memory: Memory, task: Experience) -> str:
@@ -422,12 +334,154 @@ def select_hindsight(memory: Memory, task: Experience) -> str:
     return section("In hindsight, this is what the notes below did for success. Choose those that helped.", lines)
 
 
+def _select_decisions(memory: Memory, tasks: list[Experience]) -> list[Decision]:
+    """Those with a candidate that helped."""
+    kept = []
+    for task in tasks:
+        if any(memory[id].value > USEFUL for id, _ in task.retrieved):
+            kept.append(Decision(task, select_hindsight(memory, task)))
+    return kept
+
+
+# Role 2: execute the task. In hindsight: the records that helped, and a solved task like it.
+# The rest of its prompt, and its parser, are the environment's.
+
+NOTES = "Notes from earlier tasks, which may be wrong:"
+_HINDSIGHT_CANDIDATES = 50  # the records nearest to a task
+_HINDSIGHT_RECORDS = 20  # that the teacher sees, at most
+
+
+def notes(records: list[Record]) -> str:
+    """They are prepended to the executor's prompt."""
+    return section(NOTES, [f"- {record}" for record in records])
+
+
+def _execute(player: Player, memory: Memory, tasks: list[Experience], key: str, temperature: float) -> list[Episode]:
+    """Roll out each task once with its selected records. Note the outcome in the task, and in those records."""
+    hints = []
+    for task in tasks:
+        hints.append(notes([memory[id] for id in task.selected]))
+    episodes = player.play_each([task.task for task in tasks], key, temperature, hints)
+    for task, episode in zip(tasks, episodes, strict=True):
+        task.steps = store.steps_of(player.pool.env, episode, longest_observation=_LONGEST_OBSERVATION)
+        task.success = episode.success
+        task.fault = episode.ending == "fault"
+        for id in task.selected:
+            if not task.fault:
+                memory[id].n_selected += 1
+            if task.success:
+                memory[id].n_success += 1
+    return episodes
+
+
 def execute_hindsight(selected: list[Record], near: list[Record], solved: Experience | None) -> str:
     """The selected records that did any good come first, then the best of those that are near the task."""
-    useful = sorted((record for record in near if record.value >= USEFUL), key=lambda record: -record.value)
-    records = list({record.id: record for record in [*(r for r in selected if r.value > 0), *useful]}.values())[:20]
-    example = solved and f"A task like this one was solved:\n{solved.goal}\n{store.transcript(solved.steps, False)}"
-    return joined(notes(records), example or "")
+    helped = [record for record in selected if record.value > 0]
+    useful = [record for record in near if record.value >= USEFUL]
+    useful.sort(key=lambda record: -record.value)
+    distinct = {record.id: record for record in helped + useful}
+    records = list(distinct.values())[:_HINDSIGHT_RECORDS]
+    example = ""
+    if solved:
+        example = f"A task like this one was solved:\n{solved.goal}\n{store.transcript(solved.steps, shorten=False)}"
+    return joined(notes(records), example)
+
+
+def solved_examples(embed: Embed, tasks: list[Experience]) -> dict[str, Experience]:
+    """By task: the shortest success at that very task, or else at the most similar one of its group, if any."""
+    examples = {}
+    for task in sorted(tasks, key=lambda task: -len(task.steps)):  # longest first, so that the shortest stays
+        if task.success:
+            examples[task.task] = task
+
+    solved: dict[str, Memory] = defaultdict(lambda: Memory(embed))  # by group; a Memory, so that it can be searched
+    unsolved: dict[str, list[Experience]] = defaultdict(list)  # by group
+    distinct = {task.task: task for task in tasks}  # a stream may repeat a task
+    for task in distinct.values():
+        if task.task in examples:
+            solved[task.group].add(Record("trajectory", task.query, source_task=task.task))
+        else:
+            unsolved[task.group].append(task)
+
+    for group, failures in unsolved.items():
+        found = solved[group].nearest([task.query for task in failures], 1)
+        for task, hits in zip(failures, found, strict=True):
+            if hits:
+                examples[task.task] = examples[hits[0].record.source_task]
+    return examples
+
+
+def _execute_decisions(cfg: Config, memory: Memory, tasks: list[Experience]) -> list[Decision]:
+    """Those with any hindsight, whether they succeeded or failed."""
+    found = memory.nearest([task.query for task in tasks], _HINDSIGHT_CANDIDATES, cfg.min_similarity)
+    examples = solved_examples(memory.embed, tasks)
+    kept = []
+    for task, hits in zip(tasks, found, strict=True):
+        selected = [memory[id] for id in task.selected]
+        near = [hit.record for hit in hits]
+        hindsight = execute_hindsight(selected, near, examples.get(task.task))
+        if hindsight:
+            kept.append(Decision(task, hindsight))
+    return kept
+
+
+# Role 3: write new records, after a success or a failure. In hindsight: the value of what it wrote.
+
+WRITE = (
+    "What is worth remembering for later tasks? A tip is a fact or a warning, a skill is a procedure, and a tool is a "
+    "command or piece of code to use again. Write at most three of each, or none. A key says when its note applies, "
+    "and the body what to do. Keep the trajectory if it is a good example. Reply with JSON alone, in this form: "
+    '{"tip": [{"key": "...", "body": "..."}], "skill": [], "tool": [], "keep_trajectory": false}'
+)
+WRITTEN_TIERS = ("tip", "skill", "tool")  # a trajectory is not written, only kept
+_RECORDS_PER_TIER = 3  # from one reply, as WRITE says
+_LONGEST_ATTEMPT = 10  # steps that the writer sees in full
+_STEPS_AT_EACH_END = 4  # of a longer attempt, it sees the first four and the last four
+_LONGEST_TRAJECTORY_KEY = 2000  # characters
+_LONGEST_TRAJECTORY_BODY = 4000  # characters of its actions
+_BEST_WRITES_PERCENT = 30  # of the writes that helped, the share that is distilled
+
+
+def write_prompt(memory: Memory, task: Experience) -> str:
+    selected = [memory[id] for id in task.selected]
+    outcome = "succeeded" if task.success else "failed"
+    attempt = store.transcript(task.steps, longest=_LONGEST_ATTEMPT, each_end=_STEPS_AT_EACH_END)
+    return joined(f"The task:\n{task.goal}", notes(selected), f"This attempt {outcome}:\n{attempt}", WRITE)
+
+
+def records_in(reply: str, task: Experience) -> tuple[list[Record], bool]:
+    """What a writer's reply adds, and whether it could be parsed. If not, a success still leaves its trajectory."""
+    given = {name.removesuffix("s"): value for name, value in store.object_in(reply).items()}  # "tips" will do
+    parsed = any(name in given for name in (*WRITTEN_TIERS, "keep_trajectory"))
+    records = []
+    for tier in WRITTEN_TIERS:
+        records += store.notes_in(given.get(tier), tier, task.task, _RECORDS_PER_TIER, longest=_LONGEST_FIELD)
+
+    asked_to_keep = given.get("keep_trajectory") is True
+    if asked_to_keep or (task.success and not parsed):
+        tip_keys = [record.key for record in records if record.tier == "tip"]
+        key = store.one_line([task.goal, *tip_keys], _LONGEST_TRAJECTORY_KEY)
+        actions = store.text_in([action for action, _ in task.steps], _LONGEST_TRAJECTORY_BODY)
+        outcome = "solved" if task.success else "failed"
+        records.append(Record("trajectory", key, f"{outcome} by {actions}", source_task=task.task))
+    return records, parsed
+
+
+def write(
+    cfg: Config, player: Player, memory: Memory, wave: list[Experience], key: str, temperature: float
+) -> list[Episode]:
+    """Add to the memory what the model writes about a batch of tasks, and return the dialogues."""
+    prompts = [write_prompt(memory, task) for task in wave]
+    dialogues = player.ask(prompts, f"{key}/write", temperature)
+    for task, dialogue in zip(wave, dialogues, strict=True):
+        records, parsed = records_in(dialogue.last_reply, task)
+        task.written = []
+        for record in records:
+            if cfg.keep_trajectories or record.tier != "trajectory":
+                task.written.append(memory.add(record))
+        for turn in dialogue.turns:
+            turn.valid = parsed
+    return dialogues
 
 
 def write_hindsight(written: list[Record]) -> str:
@@ -435,131 +489,362 @@ def write_hindsight(written: list[Record]) -> str:
     return section("In hindsight, this is what came of the notes that you wrote here. Write what helped.", lines)
 
 
+def _write_decisions(memory: Memory, tasks: list[Experience]) -> list[Decision]:
+    """The best of those that helped, by the mean value of what they wrote."""
+
+    def score(task: Experience) -> float:
+        return fmean(memory[id].value for id in task.written)
+
+    helped = [task for task in tasks if task.written and score(task) > USEFUL]
+    helped.sort(key=lambda task: -score(task))
+    count = math.ceil(len(helped) * _BEST_WRITES_PERCENT / 100)
+    kept = []
+    for task in helped[:count]:
+        written = [memory[id] for id in task.written]
+        kept.append(Decision(task, write_hindsight(written)))
+    return kept
+
+
+# Role 4: maintain the memory, in a dialogue. In hindsight: the value and use of each record, and which are alike.
+
+MAINTAIN = (
+    "Keep this memory small and right: merge what is said twice, and delete what is wrong or of no use. Reply with "
+    'one operation at a time, as JSON alone: {"op": "lookup", "query": "..."} shows the nearest records in full, '
+    '{"op": "merge", "ids": [1, 2], "key": "...", "body": "..."} replaces two of one tier by a new one, '
+    '{"op": "delete", "id": 1} removes one, and {"op": "done"} ends your work.'
+)
+_LONGEST_LISTING = 200  # characters of a goal or a key in the maintainer's prompt
+_LOOKUP_RECORDS = 5  # that a lookup shows
+_SIMILAR_PAIRS = 10  # that the teacher sees
+
+
+def newest(cfg: Config, memory: Memory) -> list[Record]:
+    """The records that the maintainer's prompt lists, newest first."""
+    return list(islice(reversed(memory.records.values()), cfg.listed_records))
+
+
+def maintain_prompt(cfg: Config, memory: Memory, recent: list[Experience]) -> str:
+    outcomes = []
+    for task in recent:
+        if not task.fault:
+            outcome = "solved" if task.success else "failed"
+            outcomes.append(f"{outcome}: {store.one_line(task.goal, _LONGEST_LISTING)}")
+    listed = []
+    for record in newest(cfg, memory):
+        listed.append(f"{record.id} {record.tier}: {store.one_line(record.key, _LONGEST_LISTING)}")
+    return joined(section("The latest tasks:", outcomes), section("The newest records:", listed), MAINTAIN)
+
+
+def _ids_in(given: dict[str, Any]) -> list[int]:
+    """The ids that an operation names, as numbers or as strings of digits."""
+    named = given.get("ids", [given.get("id")])
+    if not isinstance(named, list):
+        return []
+    ids = []
+    for value in named:
+        digits = str(value)
+        if digits.isdecimal() and len(digits) < 12:  # no id is longer, and `int` rejects very long numbers
+            ids.append(int(digits))
+    return ids
+
+
+def operate(memory: Memory, reply: str) -> tuple[str, bool]:
+    """Parse and carry out one of the maintainer's replies. Returns the answer, and whether it could be done."""
+    given = store.object_in(reply)
+    operation = store.one_line(given.get("op"), _LONGEST_FIELD).lower()
+    query = store.one_line(given.get("query"), _LONGEST_FIELD)
+    ids = _ids_in(given)
+    ids_are_valid = len(set(ids)) == len(ids) and all(id in memory.records for id in ids)
+
+    if operation == "done":
+        return "", True
+    if operation == "lookup" and query:
+        (hits,) = memory.nearest([query], _LOOKUP_RECORDS)
+        lines = [f"{record.id} {record.tier}: {record}" for record, _ in hits]
+        return section("The nearest records:", lines) or "The memory is empty.", True
+    if operation == "delete":
+        if not ids_are_valid or len(ids) != 1:
+            return "Error: delete takes the id of one record that exists.", False
+        memory.remove(ids[0])
+        return "It is deleted.", True
+    if operation == "merge":
+        merged = []  # the new record, if the reply gives one
+        if ids_are_valid and len(ids) == 2 and memory[ids[0]].tier == memory[ids[1]].tier:
+            merged = store.notes_in(given, memory[ids[0]].tier, f"a merge of {ids}", 1, longest=_LONGEST_FIELD)
+        if not merged:
+            return "Error: merge takes the ids of two records of one tier, a key and a body.", False
+        for id in ids:
+            memory.remove(id)
+        new_id = memory.add(merged[0])
+        return f"They are now record {new_id}.", True
+    return "Error: that is none of the four operations.", False
+
+
+def maintain(
+    cfg: Config, player: Player, memories: list[Memory], prompts: list[str], key: str, temperature: float
+) -> list[Episode]:
+    """A dialogue over each of the memories, side by side. Every rank carries out every operation."""
+    dialogues = [Episode("", prompt) for prompt in prompts]
+    for number in range(cfg.maintenance_turns):
+        player.talk(dialogues, f"{key}/{number}", temperature)  # adds a turn to each that has not ended
+        for memory, dialogue in zip(memories, dialogues, strict=True):
+            if len(dialogue.turns) > number:
+                turn = dialogue.turns[number]
+                turn.observation, turn.valid = operate(memory, turn.text)
+                if not turn.observation:  # only "done" gets no answer
+                    dialogue.ending = "done"
+    return dialogues
+
+
 def maintain_hindsight(cfg: Config, memory: Memory) -> str:
-    """Of the listed records only. Told of others, the teacher would teach the student to guess ids."""
-    listed = {record.id: record for record in newest(cfg, memory)}
-    lines = [
-        f"{r.id} {verdict(r)}, confidence {confidence(r.n_selected):.2f}, used {r.n_selected} times"
-        for r in sorted(listed.values(), key=lambda record: record.value)
-    ]
-    found = Memory(memory.embed, listed.values()).nearest([r.key for r in listed.values()], len(listed))
-    pairs = {
-        (id, other.id): round(similarity, 2)
-        for id, hits in zip(listed, found, strict=True)
-        for other, similarity in hits
-        if other.id > id and other.tier == listed[id].tier
-    }
-    closest = [f"{a} and {b} ({pairs[a, b]:.2f})" for a, b in sorted(pairs, key=lambda ids: (-pairs[ids], ids))[:10]]
+    """Of the listed records only. If it saw others, the teacher would teach the student to guess ids."""
+    listed = newest(cfg, memory)
+    lines = []
+    for record in sorted(listed, key=lambda record: record.value):
+        gamma = confidence(record.n_selected)
+        lines.append(f"{record.id} {verdict(record)}, confidence {gamma:.2f}, used {record.n_selected} times")
+
+    similarities = {}  # of each pair of one tier, by their ids
+    found = Memory(memory.embed, listed).nearest([record.key for record in listed], len(listed))
+    for record, hits in zip(listed, found, strict=True):
+        for other, similarity in hits:
+            if other.id > record.id and other.tier == record.tier:
+                similarities[record.id, other.id] = round(similarity, 2)
+    pairs = sorted(similarities, key=lambda pair: (-similarities[pair], pair))  # ties go by id
+    closest = []
+    for first, second in pairs[:_SIMILAR_PAIRS]:
+        closest.append(f"{first} and {second} ({similarities[first, second]:.2f})")
     return joined(section("In hindsight, what records did for success:", lines), section("The most alike:", closest))
 
 
-class Decision(NamedTuple):
-    subject: Any  # the Experience, or the Maintenance
-    hindsight: str = ""  # a maintainer's is made with its copy of the memory, when it is drawn
+# The fast loop: the weights are frozen, and the memory changes
 
 
-def solved_examples(embed: Embed, tasks: list[Experience]) -> dict[str, Experience]:
-    """By task: the shortest win at that very task, or else at the most similar one of its group, if there is one."""
-    examples = {task.task: task for task in sorted(tasks, key=lambda task: -len(task.steps)) if task.success}
-    wins: dict[str, Memory] = defaultdict(lambda: Memory(embed))  # by group, as is `unsolved`
-    unsolved = defaultdict(list)
-    for task in {task.task: task for task in tasks}.values():
-        if task.task in examples:
-            wins[task.group].add(Record("trajectory", task.query, source_task=task.task))
-        else:
-            unsolved[task.group].append(task)
-    for group, failures in unsolved.items():
-        for task, hits in zip(failures, wins[group].nearest([task.query for task in failures], 1), strict=True):
-            if hits:
-                examples[task.task] = examples[hits[0].record.source_task]
-    return examples
+def _retrieve(cfg: Config, player: Player, memory: Memory, task_ids: list[str]) -> list[Experience]:
+    """Begin each task's entry in the log, with the nearest records of each tier as its candidates."""
+    tasks = []
+    for task_id, goal in zip(task_ids, player.goals(task_ids), strict=True):
+        tasks.append(Experience(task_id, player.pool.env.task_type(task_id), goal, retrieved=[], selected=[]))
+    found = memory.nearest([task.query for task in tasks], cfg.retrieved, cfg.min_similarity, by_tier=True)
+    for task, hits in zip(tasks, found, strict=True):
+        task.retrieved = [(record.id, similarity) for record, similarity in hits]
+    return tasks
+
+
+def fast_loop(
+    cfg: Config, player: Player, memory: Memory, log: Log, stream: list[str], name: str, temperature: float
+) -> Iterator[list[Episode]]:
+    """Resume from where `log` ends, adding to it and to `memory`. Yields the episodes of each batch of tasks."""
+    while len(log.tasks) < len(stream):
+        start = len(log.tasks)
+        until_maintenance = cfg.maintain_every - start % cfg.maintain_every
+        end = start + min(cfg.wave, until_maintenance)
+        key = f"{name}/{start}"  # seeds this batch's samples
+        tasks = _retrieve(cfg, player, memory, stream[start:end])
+
+        dialogues = select(cfg, player, memory, tasks, key, temperature)
+        log.count("select", dialogues)
+
+        episodes = _execute(player, memory, tasks, key, temperature)
+        log.count("execute", episodes)
+
+        without_errors = [task for task in tasks if not task.fault]
+        dialogues = write(cfg, player, memory, without_errors, key, temperature)
+        log.count("write", dialogues)
+        log.tasks += tasks
+
+        if len(log.tasks) % cfg.maintain_every == 0 and memory.records and cfg.without != "maintenance":
+            snapshot = memory.snapshot()
+            prompt = maintain_prompt(cfg, memory, log.tasks[-cfg.maintain_every :])
+            (dialogue,) = maintain(cfg, player, [memory], [prompt], f"{key}/maintain", temperature)
+            log.count("maintain", [dialogue])
+            operations = [(turn.text, turn.observation) for turn in dialogue.turns]
+            log.maintenance.append(Maintenance(len(log.tasks), snapshot, operations))
+        yield episodes
+
+
+def gather_experience(cfg: Config, run: Run, player: Player, state: "Evolver", number: int) -> None:
+    """Round `number`'s fast loop and attribution, or as much of them as has not been saved."""
+    if not state.restore(run, number):
+        state.log = Log()
+    if len(state.reports) >= number:  # both were done before the run was resumed
+        return
+    memory = state.memory
+    log = state.log
+    stream = run.tasks(number, count=cfg.stream_tasks)
+    with player.awake(), _progress_bar(number, len(log.tasks), len(stream)) as bar:
+        batches = fast_loop(cfg, player, memory, log, stream, str(number), cfg.temperature)
+        for batches_done, episodes in enumerate(batches, 1):
+            bar.set_postfix(success=success_rate(episodes), records=len(memory.records), refresh=False)
+            bar.update(len(episodes))
+            if cfg.save_every and batches_done % cfg.save_every == 0:
+                state.save(run, number)
+
+    values = attribution(log.played, lambda id: memory[id].tier, cfg.without != "attribution")
+    for id, value in values.items():
+        if value != 0:  # otherwise the record keeps its earlier value
+            memory[id].value = value
+    _report_and_save(run, state, number)
+
+
+# The slow loop: logged decisions are taken anew, and the weights change
 
 
 def decisions(cfg: Config, memory: Memory, log: Log) -> dict[str, list[Decision]]:
     """By role, those that the hindsight has something to say about."""
-
-    def records(ids: list[int]) -> list[Record]:
-        return [memory[id] for id in ids]
-
     tasks = log.played
-    informed = [task for task in tasks if any(memory[id].value > USEFUL for id, _ in task.retrieved)]
-    near = memory.nearest([task.query for task in tasks], 50, cfg.min_similarity)
-    solved = solved_examples(memory.embed, tasks)
-    executed = [
-        Decision(task, execute_hindsight(records(task.selected), [record for record, _ in hits], solved.get(task.task)))
-        for task, hits in zip(tasks, near, strict=True)
-    ]
-    scores = [(fmean(record.value for record in records(t.written)), t) for t in tasks if t.written]
-    good = [task for score, task in sorted(scores, key=lambda pair: -pair[0]) if score > USEFUL]
-    best = good[: -(-3 * len(good) // 10)]  # the top 30%, rounded up
     return {
-        "select": [Decision(task, select_hindsight(memory, task)) for task in informed if cfg.without != "selection"],
-        "execute": [decision for decision in executed if decision.hindsight],
-        "write": [Decision(task, write_hindsight(records(task.written))) for task in best if cfg.without != "writing"],
+        "select": [] if cfg.without == "selection" else _select_decisions(memory, tasks),
+        "execute": _execute_decisions(cfg, memory, tasks),
+        "write": [] if cfg.without == "writing" else _write_decisions(memory, tasks),
         "maintain": [Decision(maintenance) for maintenance in log.maintenance],
     }
 
 
+def draw(cfg: Config, pool: list[Decision], step: int, seed: str) -> list[Decision]:
+    """An update's decisions of one role, each as often as it is to be sampled."""
+    drawn = []
+    for decision in in_epochs(pool, step, cfg.tasks_per_update, f"{cfg.seed}/{seed}"):
+        drawn += [decision] * cfg.group_size
+    return drawn
+
+
 class Sample(NamedTuple):
-    episode: Episode  # a decision, taken anew from the student's view
-    told: Episode  # the same tokens in the teacher's prompts
+    episode: Episode  # a decision, taken anew by the student, without hindsight
+    told: Episode  # the same replies in the teacher's prompts, with hindsight
     hindsight: str
 
 
 def sample(
     cfg: Config, player: Player, memory: Memory, log: Log, role: str, drawn: list[Decision], key: str
 ) -> list[Sample]:
-    subjects, hindsights = [decision.subject for decision in drawn], [decision.hindsight for decision in drawn]
-    if role == "execute":  # with no memory
+    """Take one role's decisions anew, on-policy. The training memory does not change."""
+    subjects = [decision.subject for decision in drawn]
+    hindsights = [decision.hindsight for decision in drawn]
+    if role == "select":
+        episodes = player.ask([select_prompt(memory, task) for task in subjects], key, cfg.temperature)
+    elif role == "execute":  # with no memory
         episodes = player.play_each([task.task for task in subjects], key)
-    elif role == "maintain":
+    elif role == "write":
+        episodes = player.ask([write_prompt(memory, task) for task in subjects], key, cfg.temperature)
+    else:  # each maintainer works on its own copy of the memory as it was then
         copies = [memory.copy(maintenance.snapshot) for maintenance in subjects]
         hindsights = [maintain_hindsight(cfg, copy) for copy in copies]
-        recent = [log.tasks[maintenance.after - cfg.maintain_every : maintenance.after] for maintenance in subjects]
-        prompts = [maintain_prompt(cfg, copy, tasks) for copy, tasks in zip(copies, recent, strict=True)]
+        prompts = []
+        for maintenance, copy in zip(subjects, copies, strict=True):
+            recent = log.tasks[maintenance.after - cfg.maintain_every : maintenance.after]
+            prompts.append(maintain_prompt(cfg, copy, recent))
         episodes = maintain(cfg, player, copies, prompts, key, cfg.temperature)
-    else:
-        prompt = select_prompt if role == "select" else write_prompt
-        episodes = player.ask([prompt(memory, task) for task in subjects], key, cfg.temperature)
-    tell = player.retell if role == "execute" else player.reask
-    return [Sample(e, tell(e, text), text) for e, text in zip(episodes, hindsights, strict=True) if e.ending != "fault"]
 
-
-def draw(cfg: Config, pool: list[Decision], step: int, seed: str) -> list[Decision]:
-    """An update's decisions of one role, each as often as it is to be sampled."""
-    drawn = in_epochs(pool, step, cfg.tasks_per_update, f"{cfg.seed}/{seed}")
-    return [decision for decision in drawn for _ in range(cfg.group_size)]
+    add_hindsight = player.retell if role == "execute" else player.reask  # to an episode, or to a dialogue
+    samples = []
+    for episode, hindsight in zip(episodes, hindsights, strict=True):
+        if episode.ending != "fault":  # an environment error
+            samples.append(Sample(episode, add_hindsight(episode, hindsight), hindsight))
+    return samples
 
 
 def learn(cfg: Config, student: Student, teacher: Policy, samples: dict[str, list[Sample]]) -> Counter[str]:
-    """Returns how many of each role's samples were left out, since they or the teacher's prompts do not fit."""
-
-    def fits(told: Episode) -> bool:
-        return bool(told.turns) and all(len(turn.prompt) + len(turn.reply) <= cfg.max_context for turn in told.turns)
-
-    episodes, with_hindsight, left_out = [], dict[Turn, Turn](), Counter[str]()
-    weights: dict[str, dict[Turn, float]] = {role: defaultdict(float) for role in samples}
+    """Minimise L. Returns how many of each role's samples were left out, since they exceed --max_context."""
+    episodes = []
+    with_hindsight: dict[Turn, Turn] = {}  # the teacher's view of each of the student's turns
+    token_weights: dict[str, dict[Turn, float]] = {}  # by role; 0 for the turns of other roles
+    left_out: Counter[str] = Counter()
     for role, drawn in samples.items():
-        kept = [(episode, told) for episode, told, _ in drawn if fits(told)]
-        left_out += Counter({role: len(drawn) - len(kept)})
-        for episode, told in kept:
+        kept = [taken for taken in drawn if _fits(cfg, taken.told)]
+        if len(kept) < len(drawn):
+            left_out[role] = len(drawn) - len(kept)
+        token_weights[role] = defaultdict(float)
+        for episode, teacher_episode, _ in kept:
             episodes.append(episode)
-            with_hindsight |= zip(episode.turns, told.turns, strict=True)
             tokens = sum(len(turn.reply) for turn in episode.turns)
-            weights[role] |= dict.fromkeys(episode.turns, 1 / (tokens * len(kept)))
+            for turn, teacher_turn in zip(episode.turns, teacher_episode.turns, strict=True):
+                with_hindsight[turn] = teacher_turn
+                token_weights[role][turn] = 1 / (tokens * len(kept))  # a mean over tokens, then over samples
 
-    steps = len(split_minibatches(episodes, cfg.minibatch_turns))  # the steps' losses have the mean L
-    for minibatch in student.minibatches(episodes):
+    divergence = forward_kl if cfg.loss == "kl" else capped_jsd
+    steps = len(split_minibatches(episodes, cfg.minibatch_turns))  # times this, the steps' losses have the mean L
+    for minibatch in student.minibatches(episodes):  # split over all ranks; one optimiser step each
         for batch in minibatch:
-            taught = teacher.predict_instead(batch, with_hindsight)  # without gradients
-            loss = token_divergence(taught, student.predict(batch), forward_kl if cfg.loss == "kl" else capped_jsd)
-            by_role = {f"{role}_loss": steps * batch.per_token(weights[role]) @ loss for role in samples}
-            student.backward(torch.stack([*by_role.values()]).sum(), **by_role)
+            teacher_prediction = teacher.predict_instead(batch, with_hindsight)  # without gradients
+            token_loss = token_divergence(teacher_prediction, student.predict(batch), divergence)  # (reply tokens,)
+            role_losses = {}
+            for role in samples:
+                weights = steps * batch.per_token(token_weights[role])  # (reply tokens,)
+                role_losses[f"{role}_loss"] = weights @ token_loss
+            loss = torch.stack(list(role_losses.values())).sum()
+            student.backward(loss, **role_losses)
         student.step()
     return left_out
 
 
-# Rounds
+def train(cfg: Config) -> None:
+    with Run(cfg, __file__, extendable=False) as run:
+        state = _start_or_resume(cfg, run)  # holds the memory and the log
+        student, player = run.load()
+        teacher = run.reference() if cfg.updates and cfg.teacher == "frozen" else student
+        evaluate = partial(_evaluate, cfg, player, state)
+        if cfg.without == "slow_loop":  # there are no updates, but the stream still builds memory.jsonl
+            run.claim()
+            for number in range(1, cfg.rounds + 1):
+                gather_experience(cfg, run, player, state, number)
+
+        # The slow loop, a round at a time. `run.updates` resumes, evaluates, saves and draws the progress bar.
+        for number, updates_left in _by_round(cfg, run.updates(evaluate)):
+            gather_experience(cfg, run, player, state, number)  # the fast loop over a stream of tasks, and then V
+            pools = decisions(cfg, state.memory, state.log)
+            _report_pools(pools)
+
+            round_updates = _updates_of(cfg, number)
+            for update in updates_left:  # distil this round's hindsight
+                step = round_updates.index(update)  # from 0 in each round
+                samples = {}
+                with player.awake():
+                    for role, pool in pools.items():
+                        drawn = draw(cfg, pool, step, f"{number}/{role}") if pool else []
+                        samples[role] = sample(cfg, player, state.memory, state.log, role, drawn, f"{update}/{role}")
+                _show_samples(run, teacher, samples)
+                student.optimizer.param_groups[0]["lr"] = learning_rate(cfg.lr, step, len(round_updates))
+                left_out = learn(cfg, student, teacher, samples)
+                _log_update(run, state.log, samples, left_out, number, step)
+
+        fast_rollouts = len(state.reports) * cfg.stream_tasks
+        slow_rollouts = run.saved_update() * cfg.tasks_per_update * cfg.group_size
+        run.finish(rounds=state.reports, rollouts=fast_rollouts + slow_rollouts)
+
+
+# The paper ends here. The rest can be skipped: validation, resuming, evaluation and reports.
+
+
+def _validate(cfg: Config) -> None:
+    cfg.at_least(1, "rounds", "stream_tasks", "wave", "retrieved", "maintain_every", "maintenance_turns")
+    cfg.at_least(1, "listed_records", "eval_wave")
+    require(-1 <= cfg.min_similarity <= 1, f"--min_similarity must be from -1 to 1, not {cfg.min_similarity}.")
+    require(not 0 < cfg.updates < cfg.rounds, "Each of the --rounds needs at least one of the --updates.")
+    if cfg.memory:
+        is_used = cfg.updates or cfg.without == "slow_loop" or cfg.eval_from_memory
+        require(is_used, "Evaluation starts with no memory. To use yours, add --eval_from_memory true.")
+
+
+def _fits(cfg: Config, episode: Episode) -> bool:
+    if not episode.turns:  # even the student's prompt was too long to get a reply
+        return False
+    return all(len(turn.prompt) + len(turn.reply) <= cfg.max_context for turn in episode.turns)
+
+
+def _round_of(cfg: Config, update: int) -> int:
+    """The rounds share the updates evenly. Both count from 1."""
+    return (update - 1) * cfg.rounds // cfg.updates + 1
+
+
+def _updates_of(cfg: Config, number: int) -> list[int]:
+    return [update for update in range(1, cfg.updates + 1) if _round_of(cfg, update) == number]
+
+
+def _by_round(cfg: Config, updates: Iterator[int]) -> Iterator[tuple[int, Iterator[int]]]:
+    """Each round's number, with those of its updates that are still to do. An update is taken only when it is due."""
+    with closing(cast(Generator[int, None, None], updates)):  # so that the progress bar ends before an error's message
+        yield from groupby(updates, key=partial(_round_of, cfg))
 
 
 @dataclass
@@ -571,23 +856,34 @@ class Evolver:
     reports: list[dict[str, Any]] = field(default_factory=list)  # one for each round whose fast loop is over
 
     def save(self, run: Run, number: int) -> None:
-        if ranks.RANK == 0:
-            stored, archive = list(self.memory.records.values()), list(self.memory.archive.values())
-            state = {"format": folder.FORMAT, "stored": stored, "archive": archive, "log": self.log}
-            (run.folder / "checkpoint").mkdir(exist_ok=True)
-            store.write(run.folder / "memory.jsonl", stored)
-            store.write(run.folder / "archive.jsonl", archive)
-            folder.write(round_file(run, number), json.dumps(state | {"reports": self.reports}, default=vars))
+        if ranks.RANK != 0:
+            return
+        stored = list(self.memory.records.values())
+        archive = list(self.memory.archive.values())
+        saved = {
+            "format": folder.FORMAT,
+            "stored": stored,
+            "archive": archive,
+            "log": self.log,
+            "reports": self.reports,
+        }
+        (run.folder / "checkpoint").mkdir(exist_ok=True)
+        store.write(run.folder / "memory.jsonl", stored)
+        store.write(run.folder / "archive.jsonl", archive)
+        folder.write(round_file(run, number), json.dumps(saved, default=vars))
 
     def restore(self, run: Run, number: int) -> bool:
-        if not ranks.gather(round_file(run, number).exists())[0]:
+        """Returns whether that round has a file."""
+        if not ranks.gather(round_file(run, number).exists())[0]:  # all ranks go by what rank 0 sees
             return False
-        state = json.loads(round_file(run, number).read_bytes())
-        stored, archive = ([Record(**record) for record in state[part]] for part in ("stored", "archive"))
+        saved = json.loads(round_file(run, number).read_bytes())
+        stored = [Record(**record) for record in saved["stored"]]
+        archive = [Record(**record) for record in saved["archive"]]
         self.memory = Memory(self.memory.embed, stored, archive)
-        tasks, maintenance, counts = state["log"].values()
-        self.log = Log([Experience(**t) for t in tasks], [Maintenance(**m) for m in maintenance], Counter(counts))
-        self.reports = state["reports"]
+        tasks = [Experience(**task) for task in saved["log"]["tasks"]]
+        maintenance = [Maintenance(**dialogue) for dialogue in saved["log"]["maintenance"]]
+        self.log = Log(tasks, maintenance, Counter(saved["log"]["counts"]))
+        self.reports = saved["reports"]
         return True
 
 
@@ -595,91 +891,103 @@ def round_file(run: Run, number: int) -> Path:
     return run.folder / "checkpoint" / f"round-{number}.json"
 
 
+def _start_or_resume(cfg: Config, run: Run) -> Evolver:
+    """The state in the round of the last checkpoint. A new run's memory is empty, or that of --memory."""
+    require(run.splits.get("train") or cfg.without != "slow_loop", f"{cfg.env} has no split named 'train'.")
+    embed = embedder(cfg.embedder)
+    state = Evolver(Memory(embed))
+    saved_update = run.saved_update()
+    number = _round_of(cfg, saved_update) if 1 <= saved_update <= cfg.updates else 1
+    resumed = state.restore(run, number)
+    if cfg.memory and not resumed:
+        state.memory = Memory(embed, store.read(Path(cfg.memory).expanduser(), list(ALPHA)))
+    return state
+
+
+def _evaluate(
+    cfg: Config, player: Player, state: Evolver, stream: list[str], key: str
+) -> tuple[list[Episode], Counter[str]]:
+    """The fast loop over held-out tasks, with a memory of its own."""
+    copies = []
+    if cfg.eval_from_memory:
+        copies = [replace(record) for record in state.memory.records.values()]
+    memory = Memory(state.memory.embed, copies)
+    log = Log()
+    settings = replace(cfg, wave=cfg.eval_wave or cfg.wave)
+    batches = list(fast_loop(settings, player, memory, log, stream, key, cfg.eval_temperature))
+    return flatten(batches), log.counts
+
+
+def _progress_bar(number: int, done: int, total: int) -> tqdm:
+    return tqdm(desc=f"round {number}", initial=done, total=total, disable=ranks.RANK > 0)
+
+
 def show_memory(run: Run, memory: Memory) -> None:
     ranked = sorted(memory.records.values(), key=lambda record: -record.value)
-    rows = [[round(r.value, 3), r.n_selected, r.n_success, r.tier, str(r)] for r in ranked[:20] + ranked[20:][-10:]]
+    highest = ranked[:20]
+    lowest = ranked[20:][-10:]  # of the others, so that none appears twice
+    table: list[list[Any]] = [["value V", "selected", "won", "tier", "record"]]
+    for record in highest + lowest:
+        table.append([round(record.value, 3), record.n_selected, record.n_success, record.tier, str(record)])
     caption = f"Of {len(ranked)} records, the 20 of highest value and the 10 of lowest. memory.jsonl has them all."
-    run.picture("The memory", caption, table=[["value V", "selected", "won", "tier", "record"], *rows])
+    run.picture("The memory", caption, table=table)
 
 
-def gather_experience(cfg: Config, run: Run, player: Player, state: Evolver, number: int) -> None:
-    """One round's fast loop and attribution, or as much of them as has not been saved."""
-    if not state.restore(run, number):
-        state.log = Log()
-    if len(state.reports) >= number:
-        return
-    memory, log, stream = state.memory, state.log, run.tasks(number, count=cfg.stream_tasks)
-    with (
-        player.awake(),
-        tqdm(None, f"round {number}", len(stream), initial=len(log.tasks), disable=ranks.RANK > 0) as bar,
-    ):
-        for waves, episodes in enumerate(fast_loop(cfg, player, memory, log, stream, str(number), cfg.temperature), 1):
-            bar.set_postfix(success=success_rate(episodes), records=len(memory.records), refresh=False)
-            bar.update(len(episodes))
-            if cfg.save_every and waves % cfg.save_every == 0:
-                state.save(run, number)
-    for id, value in attribution(log.played, lambda id: memory[id].tier, cfg.without != "attribution").items():
-        memory[id].value = value or memory[id].value
-
-    asked = {role: count for role in ROLES if (count := log.counts[f"{role}_replies"])}
-    parsed = {role: 1 - log.counts[f"{role}_unparsed"] / count for role, count in asked.items()}
-    success = fmean([task.success for task in log.played] or [0])
-    valued = fmean([record.value != 0 for record in memory.records.values()] or [0])
+def _report_and_save(run: Run, state: Evolver, number: int) -> None:
+    """At the end of a round's fast loop. The saved report marks it as over."""
+    counts = state.log.counts
+    parse_rates = {}
+    overflows = {}
+    for role in ROLES:
+        if counts[f"{role}_replies"]:
+            parse_rates[role] = 1 - counts[f"{role}_unparsed"] / counts[f"{role}_replies"]
+        if counts[f"{role}_overflows"]:
+            overflows[role] = counts[f"{role}_overflows"]
+    records = state.memory.records.values()
+    success = fmean([task.success for task in state.log.played] or [0])
+    valued = fmean([record.value != 0 for record in records] or [0])
     state.reports.append(
-        {"success": success, "records": len(memory.records), "valued": valued, "parse_rates": parsed, **log.counts}
+        {"success": success, "records": len(records), "valued": valued, "parse_rates": parse_rates, **counts}
     )
-    show_memory(run, memory)
+    show_memory(run, state.memory)
     state.save(run, number)
-    rates = ", ".join(f"{role} {parsed[role]:.0%} of {asked[role]}" for role in asked)
-    ranks.say(f"Round {number}: success {success:.1%}. {len(memory.records)} records, {valued:.0%} with a value.")
-    ranks.say(f"Replies that could be used: {rates}.")
-    if overflows := {role: count for role in ROLES if (count := log.counts[f"{role}_overflows"])}:
-        ranks.say(f"Warning: prompts outgrew --max_context, and got no reply: {overflows}.")
+
+    rates = []
+    for role, rate in parse_rates.items():
+        replies = counts[f"{role}_replies"]
+        rates.append(f"{role} {rate:.0%} of {replies}")
+    ranks.say(f"Round {number}: success {success:.1%}. {len(records)} records, {valued:.0%} with a value.")
+    ranks.say(f"Replies that could be used: {', '.join(rates)}.")
+    if overflows:
+        ranks.say(f"Warning: prompts exceeded --max_context, and got no reply: {overflows}.")
 
 
-def train(cfg: Config) -> None:
-    with Run(cfg, __file__, extendable=False) as run:
-        require(run.splits.get("train") or cfg.without != "slow_loop", f"{cfg.env} has no split named 'train'.")
-        state, pools = Evolver(Memory(embed := embedder(cfg.embedder))), dict[str, list[Decision]]()
-        round_of = {update + 1: update * cfg.rounds // cfg.updates + 1 for update in range(cfg.updates)}
-        if not state.restore(run, round_of.get(run.saved_update(), 1)) and cfg.memory:
-            state.memory = Memory(embed, store.read(Path(cfg.memory).expanduser(), list(ALPHA)))
-        student, player = run.load()
-        teacher = run.reference() if cfg.updates and cfg.teacher == "frozen" else student
+def _report_pools(pools: dict[str, list[Decision]]) -> None:
+    sizes = ", ".join(f"{role} {len(pool)}" for role, pool in pools.items())
+    ranks.say(f"Decisions to learn from: {sizes}.")
 
-        def evaluate(stream: list[str], key: str) -> tuple[list[Episode], Counter[str]]:
-            copies = [replace(record) for record in state.memory.records.values()] if cfg.eval_from_memory else []
-            settings, log = replace(cfg, wave=cfg.eval_wave or cfg.wave), Log()
-            waves = fast_loop(settings, player, Memory(embed, copies), log, stream, key, cfg.eval_temperature)
-            return flatten(list(waves)), log.counts
 
-        if cfg.without == "slow_loop":  # the stream still builds memory.jsonl
-            run.claim()
-            for number in range(1, cfg.rounds + 1):
-                gather_experience(cfg, run, player, state, number)
-        for update in run.updates(evaluate):  # resumes, evaluates, saves, draws the progress bar
-            number = round_of[update]
-            its_updates = [other for other in round_of if round_of[other] == number]
-            if (step := its_updates.index(update)) == 0 or not pools:
-                gather_experience(cfg, run, player, state, number)
-                pools = decisions(cfg, state.memory, state.log)
-                ranks.say(f"Decisions to learn from: {', '.join(f'{r} {len(pool)}' for r, pool in pools.items())}.")
+def _show_samples(run: Run, teacher: Policy, samples: dict[str, list[Sample]]) -> None:
+    """For report.html: the teacher-student log-ratio on each role's first sample."""
+    for role, drawn in samples.items():
+        if drawn:
+            episode, teacher_episode, hindsight = drawn[0]
+            run.show(episode, teacher, teacher_episode, hindsight, role)
 
-            drawn = {role: draw(cfg, pool, step, f"{number}/{role}") if pool else [] for role, pool in pools.items()}
-            with player.awake():
-                samples = {r: sample(cfg, player, state.memory, state.log, r, drawn[r], f"{update}/{r}") for r in ROLES}
-            for role in ROLES:
-                for episode, told, hindsight in samples[role][:1]:
-                    run.show(episode, teacher, told, hindsight, role)
-            student.optimizer.param_groups[0]["lr"] = learning_rate(cfg.lr, step, len(its_updates))
-            if left_out := learn(cfg, student, teacher, samples):
-                ranks.say(f"Warning: samples that outgrow --max_context are left out: {dict(left_out)}.")
 
-            episodes = [taken.episode for taken in samples["execute"]]
-            env_steps = len(turns_of(episodes)) + (sum(len(task.steps) for task in state.log.tasks) if step == 0 else 0)
-            run.log(episodes, None if step else f"round {number}", left_out=left_out.total(), env_steps=env_steps)
-        rollouts = len(state.reports) * cfg.stream_tasks + run.saved_update() * cfg.tasks_per_update * cfg.group_size
-        run.finish(rounds=state.reports, rollouts=rollouts)
+def _log_update(
+    run: Run, log: Log, samples: dict[str, list[Sample]], left_out: Counter[str], number: int, step: int
+) -> None:
+    """Success is the executor's, with no memory. A round's first update also counts the steps of its fast loop."""
+    if left_out:
+        ranks.say(f"Warning: samples that exceed --max_context are left out: {dict(left_out)}.")
+    episodes = [taken.episode for taken in samples["execute"]]
+    env_steps = len(turns_of(episodes))
+    event = None
+    if step == 0:
+        env_steps += sum(len(task.steps) for task in log.tasks)
+        event = f"round {number}"
+    run.log(episodes, event, left_out=left_out.total(), env_steps=env_steps)
 
 
 if __name__ == "__main__":

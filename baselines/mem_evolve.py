@@ -1,7 +1,7 @@
 """One fixed design from MemEvolve (arXiv:2512.18746), simplified. MemEvolve's search over designs is not here.
 
 It is the long-term half of `lightweight_memory`, which we infer to be the OPD-Evolver paper's MemEvolve row. There is
-no training. After a win, the model adds to a list of strategic notes and a list of operational ones. A list that
+no training. After a success, the model adds to a list of strategic notes and a list of operational ones. A list that
 reaches 50 is cut to the 30 with the best success rate. Before a task, the model picks up to five notes and condenses
 them into advice. The prompts are our own, and so is this: if it gives no advice, its notes are shown as they are.
 
@@ -28,15 +28,15 @@ class Config(Settings):
     """Evaluate a frozen model with one fixed memory design of MemEvolve's along a stream of tasks."""
 
     student: str = "tiny-evolver"  # a hub id, a folder, a run folder, or a short name such as Qwen3-4B-Instruct-2507
-    updates: int = 0  # it trains nothing
+    updates: int = 0  # it trains nothing, so no learning rate, batch size or group size applies
     max_turns: int | None = 40  # null is the environment's own limit
-    max_new_tokens: int = 1024  # in one reply
+    max_new_tokens: int = 1024  # in one reply, as in opd_evolver.py (the OPD-Evolver paper states none)
     history: int | Literal["all"] = 4  # earlier turns that a prompt keeps
     max_context: int = 32768  # room for a hundred notes; no prompt and full reply is longer
     eval_samples: int = 3  # streams through each held-out split, each in its own order
     eval_temperature: float = 0.0  # 0 is greedy
 
-    wave: int = 30  # tasks that run side by side, with the same memory
+    wave: int = 30  # a batch of tasks, which are rolled out side by side with the same memory
     prune_at: int = 50  # notes in one list
     prune_to: int = 30  # notes that are then kept
     offered: int | None = None  # for a weak model: only this many notes to pick from, which share words with the task
@@ -72,6 +72,9 @@ WRITE = (
     "commands. Write at most three of each. A key says when its note applies, and the body what to do. Reply with "
     'JSON alone, in this form: {"strategic": [{"key": "...", "body": "..."}], "operational": []}'
 )
+_PICKED_NOTES = 5  # at most, as PICK says
+_NOTES_PER_LIST = 3  # from one success, as WRITE says
+_LONGEST_ADVICE = 2000  # characters
 
 
 def pick_prompt(goal: str, offered: list[Record]) -> str:
@@ -84,59 +87,112 @@ def write_prompt(goal: str, steps: list[Step]) -> str:
 
 
 def advice_in(reply: str, offered: list[Record]) -> tuple[list[Record], str] | None:
-    """The notes that a reply picks, and what then heads the task's prompt."""
+    """The notes that a reply picks, and the text that is prepended to the task's prompt. None if it is unparsable."""
     given = store.object_in(reply)
-    if (labels := store.labels_in(given.get("use"))) is None:
+    labels = store.labels_in(given.get("use"))
+    if labels is None:
         return None
-    picked = [note for number, note in enumerate(offered, 1) if f"note{number}" in labels][:5]
-    lines = [advice] if (advice := store.one_line(given.get("advice"), 2000)) else [str(note) for note in picked]
-    return picked, "\n- ".join([NOTES, *lines]) if lines else ""
+    named = [note for number, note in enumerate(offered, 1) if f"note{number}" in labels]
+    picked = named[:_PICKED_NOTES]
+    advice = store.one_line(given.get("advice"), _LONGEST_ADVICE)
+    lines = [f"- {advice}"] if advice else [f"- {note}" for note in picked]
+    hint = "\n".join([NOTES, *lines]) if lines else ""
+    return picked, hint
 
 
 def prune(cfg: Config, memory: Memory) -> None:
     """A note that was never used has a rate of one half. Of equals, the newer stays."""
+
+    def success_rate(note: Record) -> float:
+        return note.n_success / note.n_selected if note.n_selected else 0.5
+
     for tier in LISTS:
-        if len(listed := [note for note in memory.records.values() if note.tier == tier]) >= cfg.prune_at:
-            listed.sort(key=lambda note: (note.n_success / note.n_selected if note.n_selected else 0.5, note.id))
+        listed = [note for note in memory.records.values() if note.tier == tier]
+        if len(listed) >= cfg.prune_at:
+            listed.sort(key=lambda note: (success_rate(note), note.id))  # the worst first
             for note in listed[: -cfg.prune_to]:
                 memory.remove(note.id)
 
 
+def _offers(cfg: Config, memory: Memory, goals: list[str]) -> list[list[Record]]:
+    """For each task, the notes that the model may pick from."""
+    if not cfg.offered:
+        return [list(memory.records.values())] * len(goals)
+    offers = []
+    for hits in memory.nearest(goals, cfg.offered, floor=1e-6):  # above 0: they share a word with the task
+        offers.append([hit.record for hit in hits])
+    return offers
+
+
+def _pick(
+    cfg: Config, player: Player, memory: Memory, goals: list[str], key: str, counts: Counter[str]
+) -> tuple[list[list[Record]], list[str]]:
+    """For each task, the notes that the model picks and its advice. Both are empty without a usable reply."""
+    offers = _offers(cfg, memory, goals)
+    asked = [index for index, offered in enumerate(offers) if offered]
+    prompts = [pick_prompt(goals[index], offers[index]) for index in asked]
+    dialogues = player.ask(prompts, f"{key}/select", cfg.eval_temperature)
+
+    picks: list[list[Record]] = [[] for _ in goals]
+    hints = [""] * len(goals)
+    unparsed = 0
+    for index, dialogue in zip(asked, dialogues, strict=True):
+        parsed = advice_in(dialogue.last_reply, offers[index])
+        if parsed is None:
+            unparsed += 1
+        else:
+            picks[index], hints[index] = parsed
+    counts["select_replies"] += len(asked)
+    counts["select_unparsed"] += unparsed
+    return picks, hints
+
+
 def play(cfg: Config, player: Player, stream: list[str], name: str) -> tuple[list[Episode], Counter[str]]:
-    memory, played, counts, heat = Memory(embedder("words")), list[Episode](), Counter[str](), cfg.eval_temperature
+    """Roll out a stream of tasks, from an empty memory. Returns the episodes, and counts of the other replies."""
+    memory = Memory(embedder("words"))
+    all_episodes: list[Episode] = []
+    counts: Counter[str] = Counter()
     for start in range(0, len(stream), cfg.wave):
-        tasks, key = stream[start : start + cfg.wave], f"{name}/{start}"
+        tasks = stream[start : start + cfg.wave]
+        key = f"{name}/{start}"  # seeds this batch's samples
         goals = player.goals(tasks)
-        offers = [list(memory.records.values())] * len(tasks)
-        if cfg.offered:
-            offers = [[note for note, _ in hits] for hits in memory.nearest(goals, cfg.offered, floor=1e-6)]
-        asked = [i for i, offered in enumerate(offers) if offered]
-        dialogues = player.ask([pick_prompt(goals[i], offers[i]) for i in asked], f"{key}/select", heat)
-        picks = {i: advice_in(dialogue.last_reply, offers[i]) for i, dialogue in zip(asked, dialogues, strict=True)}
-        counts.update(select_replies=len(picks), select_unparsed=sum(pick is None for pick in picks.values()))
-        chosen = [picks.get(i) or ([], "") for i in range(len(tasks))]
 
-        played += (episodes := player.play_each(tasks, key, heat, [advice for _, advice in chosen]))
-        for (picked, _), episode in zip(chosen, episodes, strict=True):
+        # Roll out each task with its advice, and credit the notes that the advice came from.
+        picks, hints = _pick(cfg, player, memory, goals, key, counts)
+        episodes = player.play_each(tasks, key, cfg.eval_temperature, hints)
+        all_episodes += episodes
+        for picked, episode in zip(picks, episodes, strict=True):
             for note in picked:
-                note.n_selected += episode.ending != "fault"
-                note.n_success += episode.success
+                if episode.ending != "fault":  # an environment error says nothing about a note
+                    note.n_selected += 1
+                if episode.success:
+                    note.n_success += 1
 
-        wins = [(goal, episode) for goal, episode in zip(goals, episodes, strict=True) if episode.success]
-        prompts = [write_prompt(goal, store.steps_of(player.pool.env, episode)) for goal, episode in wins]
-        for (_, episode), dialogue in zip(wins, player.ask(prompts, f"{key}/write", heat), strict=True):
+        # Write notes from the successes.
+        sources = []
+        prompts = []
+        for goal, episode in zip(goals, episodes, strict=True):
+            if episode.success:
+                sources.append(episode.task)
+                prompts.append(write_prompt(goal, store.steps_of(player.pool.env, episode)))
+        dialogues = player.ask(prompts, f"{key}/write", cfg.eval_temperature)
+        for task, dialogue in zip(sources, dialogues, strict=True):
             given = store.object_in(dialogue.last_reply)
-            counts.update(write_replies=1, write_unparsed=int(not given.keys() & {*LISTS}))
-            for note in (note for tier in LISTS for note in store.notes_in(given.get(tier), tier, episode.task, 3)):
-                memory.add(note)
+            parsed = any(tier in given for tier in LISTS)
+            counts["write_replies"] += 1
+            counts["write_unparsed"] += 0 if parsed else 1
+            for tier in LISTS:
+                for note in store.notes_in(given.get(tier), tier, task, _NOTES_PER_LIST):
+                    memory.add(note)
             prune(cfg, memory)
-    return played, counts
+    return all_episodes, counts
 
 
 def train(cfg: Config) -> None:
     with Run(cfg, __file__) as run:
         _, player = run.load()
-        list(run.updates(partial(play, cfg, player)))  # there is none, so this only evaluates
+        evaluate = partial(play, cfg, player)
+        list(run.updates(evaluate))  # there are no updates, so this only evaluates
         run.finish()
 
 

@@ -1,8 +1,8 @@
 """ReasoningBank (arXiv:2509.25140), as the OPD-Evolver paper compares with it: a memory, and no training.
 
-After each task, won or lost, the model writes a few lessons into one flat list. The three that are most similar to
+After a success or a failure, the model writes a few lessons into one flat list. The three that are most similar to
 the next task go into its prompt. Nothing is selected, valued or removed. As in opd_evolver.py, each evaluation stream
-starts empty, tasks run in waves, and the model is told the outcome. The prompt and the limit on lessons are our own.
+starts empty, tasks run in batches, and the model sees the outcome. The prompt and the limit on lessons are our own.
 
     python -m baselines.reasoning_bank
     torchrun --nproc_per_node 8 -m baselines.reasoning_bank --student Qwen3-4B-Instruct-2507
@@ -27,15 +27,15 @@ class Config(Settings):
     """Evaluate a frozen model that keeps a list of lessons along a stream of tasks."""
 
     student: str = "tiny-evolver"  # a hub id, a folder, a run folder, or a short name such as Qwen3-4B-Instruct-2507
-    updates: int = 0  # it trains nothing
+    updates: int = 0  # it trains nothing, so no learning rate, batch size or group size applies
     max_turns: int | None = 40  # null is the environment's own limit
-    max_new_tokens: int = 1024  # in one reply
+    max_new_tokens: int = 1024  # in one reply, as in opd_evolver.py (the OPD-Evolver paper states none)
     history: int | Literal["all"] = 4  # earlier turns that a prompt keeps
     max_context: int = 16384  # an episode ends when its next prompt and a full reply would not fit
     eval_samples: int = 3  # streams through each held-out split, each in its own order
     eval_temperature: float = 0.0  # 0 is greedy
 
-    wave: int = 30  # tasks that run side by side, with the same memory
+    wave: int = 30  # a batch of tasks, which are rolled out side by side with the same memory
     embedder: str = "Qwen/Qwen3-Embedding-0.6B"  # a hub id, a folder, or `words`, which only compares words
     retrieved: int = 3  # lessons in a prompt
     min_similarity: float = -1.0  # the least cosine of such a lesson
@@ -67,43 +67,64 @@ WRITE = (
     "when its lesson applies, and the body what to do. Reply with JSON alone, in this form: "
     '{"lessons": [{"key": "...", "body": "..."}]}'
 )
+_LESSONS_PER_TASK = 3  # as WRITE says
 
 
 def notes(lessons: list[Record]) -> str:
-    return "\n- ".join([NOTES, *map(str, lessons)]) if lessons else ""
+    """They are prepended to a task's prompt."""
+    if not lessons:
+        return ""
+    lines = [f"- {lesson}" for lesson in lessons]
+    return "\n".join([NOTES, *lines])
 
 
 def write_prompt(goal: str, steps: list[Step], success: bool) -> str:
-    attempt = f"This attempt {'succeeded' if success else 'failed'}:\n{store.transcript(steps)}"
-    return f"The task:\n{goal}\n\n{attempt}\n\n{WRITE}"
+    outcome = "succeeded" if success else "failed"
+    return f"The task:\n{goal}\n\nThis attempt {outcome}:\n{store.transcript(steps)}\n\n{WRITE}"
 
 
 def play(cfg: Config, player: Player, embed: Embed, stream: list[str], name: str) -> tuple[list[Episode], Counter[str]]:
-    env, memory, played, counts = player.pool.env, Memory(embed), list[Episode](), Counter[str]()
+    """Roll out a stream of tasks, from an empty memory. Returns the episodes, and counts of the writer's replies."""
+    env = player.pool.env
+    memory = Memory(embed)
+    all_episodes: list[Episode] = []
+    counts: Counter[str] = Counter()
     for start in range(0, len(stream), cfg.wave):
-        tasks, key = stream[start : start + cfg.wave], f"{name}/{start}"
+        tasks = stream[start : start + cfg.wave]
+        key = f"{name}/{start}"  # seeds this batch's samples
         goals = player.goals(tasks)
-        queries = [f"{goal}\n{env.task_type(task)}" for task, goal in zip(tasks, goals, strict=True)]
-        found = memory.nearest(queries, cfg.retrieved, cfg.min_similarity)
-        shown = [notes([lesson for lesson, _ in hits]) for hits in found]
-        played += (episodes := player.play_each(tasks, key, cfg.eval_temperature, shown))
 
-        whole = [(goal, episode) for goal, episode in zip(goals, episodes, strict=True) if episode.ending != "fault"]
-        prompts = [write_prompt(goal, store.steps_of(env, episode), episode.success) for goal, episode in whole]
+        # Roll out each task with the nearest lessons.
+        queries = [f"{goal}\n{env.task_type(task)}" for task, goal in zip(tasks, goals, strict=True)]
+        hints = []
+        for hits in memory.nearest(queries, cfg.retrieved, cfg.min_similarity):
+            hints.append(notes([hit.record for hit in hits]))
+        episodes = player.play_each(tasks, key, cfg.eval_temperature, hints)
+        all_episodes += episodes
+
+        # Write lessons from every episode that had no environment error.
+        sources = []
+        prompts = []
+        for goal, episode in zip(goals, episodes, strict=True):
+            if episode.ending != "fault":
+                sources.append(episode.task)
+                prompts.append(write_prompt(goal, store.steps_of(env, episode), episode.success))
         dialogues = player.ask(prompts, f"{key}/write", cfg.eval_temperature)
-        for (_, episode), dialogue in zip(whole, dialogues, strict=True):
+        for task, dialogue in zip(sources, dialogues, strict=True):
             given = store.object_in(dialogue.last_reply)
-            counts.update(write_replies=1, write_unparsed=int("lessons" not in given))
-            for lesson in store.notes_in(given.get("lessons"), "lesson", episode.task, 3):
+            counts["write_replies"] += 1
+            counts["write_unparsed"] += 0 if "lessons" in given else 1
+            for lesson in store.notes_in(given.get("lessons"), "lesson", task, _LESSONS_PER_TASK):
                 memory.add(lesson)
-    return played, counts
+    return all_episodes, counts
 
 
 def train(cfg: Config) -> None:
     with Run(cfg, __file__) as run:
         embed = embedder(cfg.embedder)
         _, player = run.load()
-        list(run.updates(partial(play, cfg, player, embed)))  # there is none, so this only evaluates
+        evaluate = partial(play, cfg, player, embed)
+        list(run.updates(evaluate))  # there are no updates, so this only evaluates
         run.finish()
 
 

@@ -27,24 +27,32 @@ EVOLVES = SMALL | {
 
 
 def meaning(reply):
-    """One JSON object for any role, which depends on the reply's text alone. At times there is none."""
+    """One JSON object for any role, which depends on the reply's text alone. At times there is none.
+
+    The released runs were recorded with these very draws, so their order must stay.
+    """
     draw = random.Random(reply)
     if draw.random() < 0.1:
         return {}
 
-    def notes():
-        return [{"key": f"train {draw.randrange(10)}", "body": f"NOTE{draw.randrange(99)}"}] * (draw.random() < 0.5)
+    labels = []
+    for tier in ("tip", "skill", "tool", "trajectory", "note"):
+        labels += [f"{tier}1", f"{tier}2"]
+    given = {"use": draw.sample(labels, 5)}
 
-    labels = [f"{tier}{rank}" for tier in ("tip", "skill", "tool", "trajectory", "note") for rank in (1, 2)]
-    return {
-        "use": draw.sample(labels, 5),
-        **{name: notes() for name in ("tip", "tool", "lessons", "strategic")},
-        "keep_trajectory": draw.random() < 0.1,
-        "op": (op := draw.choice(["lookup", "delete", "delete", "merge", "merge", "merge", "done"])),
-        "query": "train 1",
-        "key": "merged",
-        **({"id": draw.randint(1, 6)} if op == "delete" else {"ids": draw.sample(range(1, 7), 2)}),
-    }
+    for name in ("tip", "tool", "lessons", "strategic"):
+        note = {"key": f"train {draw.randrange(10)}", "body": f"NOTE{draw.randrange(99)}"}
+        given[name] = [note] if draw.random() < 0.5 else []
+    given["keep_trajectory"] = draw.random() < 0.1
+
+    given["op"] = draw.choice(["lookup", "delete", "delete", "merge", "merge", "merge", "done"])
+    given["query"] = "train 1"
+    given["key"] = "merged"
+    if given["op"] == "delete":
+        given["id"] = draw.randint(1, 6)
+    else:
+        given["ids"] = draw.sample(range(1, 7), 2)
+    return given
 
 
 @contextmanager

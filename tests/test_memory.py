@@ -2,6 +2,7 @@ import json
 import os
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from pytest import approx
 from support import launch, make_model, make_tokenizer
 from transformers import AutoModel
 
+from common.episodes import Episode, Turn
 from common.privileged import memory as store
 from common.privileged.embedding import embedder
 from common.privileged.memory import Memory, Record
@@ -20,27 +22,40 @@ TIERS = ("tip", "skill")
 
 def by_seed(texts):
     """Small whole numbers, so that sums are exact in any order."""
-    return torch.tensor([[random.Random(f"{text}{i}").randint(-3, 3) / 8 for i in range(6)] for text in texts])
+    rows = []
+    for text in texts:
+        rows.append([random.Random(f"{text}{i}").randint(-3, 3) / 8 for i in range(6)])
+    return torch.tensor(rows)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_search_and_snapshots_equal_a_plain_list(seed):
-    draw, memory, plain, past = random.Random(seed), Memory(by_seed), {}, []
+    draw = random.Random(seed)
+    memory = Memory(by_seed)
+    plain = {}  # the same records, by id
+    past = []  # snapshots, each with `plain` as it was then
 
     def check(memory, plain):
-        query, count, floor = f"query {draw.random()}", draw.randint(1, 4), draw.choice([-2, 0.05])
+        query = f"query {draw.random()}"
+        count = draw.randint(1, 4)
+        floor = draw.choice([-2, 0.05])
         scores = {id: float(by_seed([query])[0] @ by_seed([r.key])[0]) for id, r in plain.items()}
         for by_tier in (False, True):
             (found,) = memory.nearest([query], count, floor, by_tier)
             assert all(plain[r.id].key == r.key and scores[r.id] == s for r, s in found)
             assert len({r.id for r, _ in found}) == len(found)
-            parts = [[id for id in plain if plain[id].tier == tier] for tier in TIERS] if by_tier else [plain]
-            best = [s for part in parts for s in sorted(scores[id] for id in part)[-count:] if s >= floor]
+            parts = {}
+            for id, record in plain.items():
+                parts.setdefault(record.tier if by_tier else "all", []).append(scores[id])
+            best = []
+            for part in parts.values():
+                best += [score for score in sorted(part)[-count:] if score >= floor]
             assert [s for _, s in found] == sorted(best, reverse=True)
 
     for _ in range(60):
         if plain and draw.random() < 0.3:
-            memory.remove(id := draw.choice(list(plain)))
+            id = draw.choice(list(plain))
+            memory.remove(id)
             assert memory[id].key == plain.pop(id).key
         else:
             record = Record(draw.choice(TIERS), f"key {draw.randrange(20)}")
@@ -62,7 +77,8 @@ def test_ties_favour_neither_old_nor_new_and_do_not_depend_on_the_history():
     for record in stored:
         grown.add(record)
         grown.nearest(["q"], 1)
-    first, second = ([r.id for r, _ in m.nearest(["q"], 30)[0]] for m in (Memory(by_seed, stored), grown))
+    first = [hit.record.id for hit in Memory(by_seed, stored).nearest(["q"], 30)[0]]
+    second = [hit.record.id for hit in grown.nearest(["q"], 30)[0]]
     assert first == second and 10 <= sum(id <= 150 for id in first) <= 20
 
 
@@ -76,7 +92,8 @@ def test_a_model_pools_as_its_own_file_says_whatever_the_padding(tmp_path, mode)
     make_model(tmp_path, "qwen3")
     (tmp_path / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
-    texts, model = ["a", "a much longer text", "mid one"], AutoModel.from_pretrained(tmp_path)
+    texts = ["a", "a much longer text", "mid one"]
+    model = AutoModel.from_pretrained(tmp_path)
     for vector, text in zip(embedder(str(tmp_path))(texts), texts, strict=True):
         hidden = model(torch.tensor([make_tokenizer().encode(text)])).last_hidden_state[0].detach()
         pooled = {"lasttoken": hidden[-1], "mean_tokens": hidden.mean(0), "cls_token": hidden[0]}[mode]
@@ -84,7 +101,7 @@ def test_a_model_pools_as_its_own_file_says_whatever_the_padding(tmp_path, mode)
 
 
 @pytest.mark.hub
-def test_minilm_gives_the_similarities_that_its_makers_publish():
+def test_minilm_gives_the_similarities_that_its_authors_publish():
     if not os.environ.get("CI"):
         pytest.skip("downloads all-MiniLM-L6-v2; set CI=true to run it")
     script = (
@@ -104,7 +121,8 @@ def test_a_model_that_is_no_embedder_is_refused(student):
 
 def test_a_file_comes_back_whole_however_an_editor_saved_it(tmp_path):
     stored = [Record("tip", "é\u2028", "b", 4, "task", 3, 1, -0.25), Record("skill", "k", id=9)]
-    store.write(path := tmp_path / "memory.jsonl", stored)
+    path = tmp_path / "memory.jsonl"
+    store.write(path, stored)
     assert store.read(path, TIERS) == stored
     edited = b'\n{"Tier": "TIP", "key": "mine"}\n\n' + path.read_bytes()
     path.write_bytes(b"\xef\xbb\xbf" + edited.replace(b"\n", b"\r\n"))
@@ -124,7 +142,8 @@ def test_a_file_comes_back_whole_however_an_editor_saved_it(tmp_path):
     ids=range(6),
 )
 def test_a_bad_record_is_refused_by_its_line(tmp_path, line, message):
-    (path := tmp_path / "memory.jsonl").write_text('{"tier": "tip", "key": "k", "id": 1}\n' + line)
+    path = tmp_path / "memory.jsonl"
+    path.write_text('{"tier": "tip", "key": "k", "id": 1}\n' + line)
     with pytest.raises(UsageError, match=f"line 2: .*{message}"):
         store.read(path, TIERS)
 
@@ -145,6 +164,27 @@ def test_json_is_read_as_models_write_it():
     ]
     notes = [(note.key, note.body) for note in store.notes_in(listed, "tip", "task", 3)]
     assert notes == [("a b", "x\n  z; y"), ("bare", ""), ("?" + "z" * 399, "")]
+
+
+def test_a_caller_sets_its_own_limits():
+    (note,) = store.notes_in({"key": "abcdef", "body": "uvwxyz"}, "tip", "task", 1, longest=2)
+    assert str(note) == "ab: uv"
+
+    env = SimpleNamespace(parse=str.upper)
+    episode = Episode("task", turns=[Turn([], [], [], "go", "x" * 999)])
+    assert store.steps_of(env, episode) == [("GO", "x" * 300)]
+    assert store.steps_of(env, episode, longest_observation=2) == [("GO", "xx")]
+
+    steps = [(action, "o") for action in "abcd"]
+    shortened = store.transcript(steps, longest=3, each_end=1)
+    assert shortened.splitlines() == [
+        "Action: a",
+        "Observation: o",
+        "(2 steps are left out.)",
+        "Action: d",
+        "Observation: o",
+    ]
+    assert store.transcript(steps, longest=3, each_end=2) == store.transcript(steps)  # the two ends are all of it
 
 
 def test_a_long_transcript_keeps_both_ends():

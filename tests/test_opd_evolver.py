@@ -31,7 +31,8 @@ from envs import UsageError
 from lab.notes import auc
 from opd_evolver import Config, Experience, Log
 
-WORDS, DECODE = embedder("words"), make_tokenizer().decode
+WORDS = embedder("words")
+DECODE = make_tokenizer().decode
 HINDSIGHT = ("In hindsight", "was solved:")
 
 
@@ -61,7 +62,8 @@ def evolves(student, tmp_path):
 @pytest.fixture
 def learned(monkeypatch):
     """The samples of every update."""
-    calls, learn = [], evolver.learn
+    calls = []
+    learn = evolver.learn
     monkeypatch.setattr(evolver, "learn", lambda *given: calls.append(given[-1]) or learn(*given))
     return calls
 
@@ -69,7 +71,8 @@ def learned(monkeypatch):
 @pytest.fixture
 def prompts(monkeypatch):
     """Every prompt that is sampled from, as text."""
-    seen, submit = [], TransformersSampler.submit
+    seen = []
+    submit = TransformersSampler.submit
     monkeypatch.setattr(TransformersSampler, "submit", lambda *given: seen.append(DECODE(given[2])) or submit(*given))
     return seen
 
@@ -79,7 +82,10 @@ def prompts(monkeypatch):
 
 def test_worked_values():
     log = ["A 1 abcd acd", "A 1 abc a", "A 0 abc b", "B 1 abc ac", "B 0 abcd bd", "B 0 ac -"]
-    tasks = [task("", g, r == "1", found, chosen.strip("-")) for g, r, found, chosen in map(str.split, log)]
+    tasks = []
+    for line in log:
+        group, reward, retrieved, selected = line.split()
+        tasks.append(task("", group, reward == "1", retrieved, selected.strip("-")))
     tier = {"a": "skill", "b": "tip", "c": "tool", "d": "trajectory"}.get
     assert evolver.attribution(tasks, tier) == approx({"a": 0.5, "b": -0.281766, "c": 0.253590, "d": 0}, abs=1e-6)
     by_use = {"a": 0.5, "b": 0.8 * 0.422650, "c": 1.2 * 0.422650, "d": 0.9 * 0.422650}
@@ -89,7 +95,8 @@ def test_worked_values():
 def test_worked_losses():
     teacher = torch.tensor([[2.0, 1, 0], [0, 0, 3]], dtype=torch.float64).log_softmax(1)
     logits = torch.tensor([[0, 0.5, 1], [1, 0, 1]], dtype=torch.float64, requires_grad=True)
-    kl = evolver.forward_kl(teacher, student := logits.log_softmax(1))
+    student = logits.log_softmax(1)
+    kl = evolver.forward_kl(teacher, student)
     assert [*kl.tolist(), kl.mean().item()] == approx([0.635479, 0.540679, 0.588079], abs=1e-6)
     assert torch.autograd.grad(kl[0], logits)[0][0].tolist() == approx([-0.478917, 0.062467, 0.416450], abs=1e-6)
     jsd = [evolver.capped_jsd(teacher, student, cap)[0].item() for cap in (0.05, 1)]
@@ -104,7 +111,8 @@ def test_the_learning_rate_warms_up_and_falls_without_wasting_a_step():
 
 def test_auc_is_the_share_of_pairs_in_order():
     draw = random.Random(0)
-    true, false = ([draw.randint(0, top) for _ in range(30)] for top in (9, 5))
+    true = [draw.randint(0, 9) for _ in range(30)]
+    false = [draw.randint(0, 5) for _ in range(30)]
     assert auc(true, false) == approx(sum((t > f) + (t == f) / 2 for t in true for f in false) / 900)
 
 
@@ -145,7 +153,8 @@ def test_the_maintainers_operations():
 
 
 def test_any_reply_at_all_is_survived():
-    draw, memory = random.Random(0), memory_of(*[Record("tip", "cup")] * 300)
+    draw = random.Random(0)
+    memory = memory_of(*[Record("tip", "cup")] * 300)
     keys = ["use", "tip", "tool", "keep_trajectory", "op", "query", "id", "ids", "key", "body", "advice"]
 
     def anything(depth):
@@ -175,7 +184,9 @@ def test_which_decisions_are_kept():
     ]
     tasks += [task("strong", "i", False, retrieved=[2, 3, 4], selected=[2, 3])]
     pools = evolver.decisions(Config(), memory, Log(tasks))
-    names = {role: [decision.subject.task for decision in pool] for role, pool in pools.items()}
+    names = {}
+    for role, pool in pools.items():
+        names[role] = [decision.subject.task for decision in pool]
     assert names == {"select": ["strong"], "execute": ["weak", "strong"], "write": ["w10", "w9", "w8"], "maintain": []}
     shown = [line.split("<")[1][:-1] for line in pools["execute"][1].hindsight.splitlines()[1:]]
     assert shown == ["0.005", "0.7", "0.6", "0.5", "0.4", "0.3", "0.2", "0.1", "0.01"]  # the selected one is spared
@@ -205,10 +216,8 @@ def test_the_maintainers_teacher_knows_values_use_and_redundancy_of_what_is_list
 
 
 def test_without_selection_the_five_nearest_of_any_tier_are_used():
-    memory, seen = (
-        memory_of(*(Record("tip", " ".join(["cup g", *"abcdef"[:n]])) for n in range(7))),
-        task(retrieved=[7]),
-    )
+    memory = memory_of(*(Record("tip", " ".join(["cup g", *"abcdef"[:n]])) for n in range(7)))
+    seen = task(retrieved=[7])
     assert evolver.select(Config(without="selection"), None, memory, [seen], "", 1) == []
     assert seen.selected == [1, 2, 3, 4, 5] and [id for id, _ in seen.retrieved] == [7, 1, 2, 3, 4, 5]
 
@@ -217,15 +226,15 @@ def test_without_selection_the_five_nearest_of_any_tier_are_used():
 
 
 def naive_gradient(student, teacher, samples, loss):
-    def logprobs(model, turn):
+    def probabilities(model, turn):
         logits = model(torch.tensor([turn.prompt + turn.reply])).logits[0, len(turn.prompt) - 1 : -1, :VOCABULARY]
         return (logits / EVOLVES["temperature"]).softmax(-1)
 
     total = 0
     for pairs in samples:
-        for episode, told, _ in pairs:
-            q = torch.cat([logprobs(student, turn) for turn in episode.turns])
-            p = torch.cat([logprobs(teacher, turn) for turn in told.turns]).detach()
+        for episode, with_hindsight, _ in pairs:
+            q = torch.cat([probabilities(student, turn) for turn in episode.turns])
+            p = torch.cat([probabilities(teacher, turn) for turn in with_hindsight.turns]).detach()
             jsd = ((p * (2 * p / (p + q)).log() + q * (2 * q / (p + q)).log()) / 2).clamp(max=0.05)
             total = total + (p * (p / q).log() if loss == "kl" else jsd).sum(1).mean() / len(pairs)
     return torch.cat([g.flatten() for g in torch.autograd.grad(total, list(student.parameters()))])
@@ -233,7 +242,10 @@ def naive_gradient(student, teacher, samples, loss):
 
 @pytest.fixture(scope="module")
 def one_update(student, tmp_path_factory):
-    calls, learn, drawn, sample = [], evolver.learn, {}, evolver.sample
+    calls = []
+    drawn = {}
+    learn = evolver.learn
+    sample = evolver.sample
     with pytest.MonkeyPatch.context() as patch, recorded_gradients() as steps:
         patch.setattr(evolver, "learn", lambda *given: calls.append(given[-1]) or learn(*given))
         patch.setattr(evolver, "sample", lambda *given: drawn.update({given[4]: given}) or sample(*given))
@@ -246,13 +258,14 @@ def test_hindsight_reaches_the_teacher_alone_and_yields_a_gradient(one_update, s
     run, samples, gradient, drawn = one_update
     cfg, _, memory, _, _, decisions, _ = drawn[role]
     assert len(samples[role]) == EVOLVES["tasks_per_update"]
-    for (episode, told, _), (subject, hindsight) in zip(samples[role], decisions, strict=True):
+    for (episode, with_hindsight, _), (subject, hindsight) in zip(samples[role], decisions, strict=True):
         hindsight = hindsight or evolver.maintain_hindsight(cfg, memory.copy(subject.snapshot))
-        for ours, theirs in zip(episode.turns, told.turns, strict=True):
-            assert ours.reply == theirs.reply and any(mark in hindsight for mark in HINDSIGHT)
-            assert DECODE(theirs.prompt) == DECODE(ours.prompt).replace("user\n", f"user\n{hindsight}\n\n", 1)
-            assert not any(mark in DECODE(ours.prompt) for mark in (*HINDSIGHT, "helped", "hurt", "(+0."))
-            assert role != "execute" or "NOTE" not in DECODE(ours.prompt)
+        for student_turn, teacher_turn in zip(episode.turns, with_hindsight.turns, strict=True):
+            student_prompt = DECODE(student_turn.prompt)
+            assert student_turn.reply == teacher_turn.reply and any(mark in hindsight for mark in HINDSIGHT)
+            assert DECODE(teacher_turn.prompt) == student_prompt.replace("user\n", f"user\n{hindsight}\n\n", 1)
+            assert not any(mark in student_prompt for mark in (*HINDSIGHT, "helped", "hurt", "(+0."))
+            assert role != "execute" or "NOTE" not in student_prompt
     model = plain_model(student)
     others = naive_gradient(model, model, [samples[other] for other in samples if other != role], "kl")
     assert relative_error(gradient - others, naive_gradient(model, model, [samples[role]], "kl")) < 1e-3
@@ -273,7 +286,7 @@ def test_a_later_update_has_the_gradient_of_the_papers_equations(evolves, one_up
 def test_the_memory_file_agrees_with_the_log(one_update):
     run = one_update[0]
     log = json.loads((run / "checkpoint/round-1.json").read_text())["log"]
-    records = {record["id"]: record for name in ("memory", "archive") for record in lines(run / f"{name}.jsonl")}
+    records = {record["id"]: record for record in lines(run / "memory.jsonl") + lines(run / "archive.jsonl")}
     tasks = [Experience(**seen) for seen in log["tasks"]]
     values = evolver.attribution(tasks, lambda id: records[id]["tier"])
     assert (
@@ -282,17 +295,19 @@ def test_the_memory_file_agrees_with_the_log(one_update):
     for id, record in records.items():
         used = [seen.success for seen in tasks if id in seen.selected]
         assert (record["n_selected"], record["n_success"], record["value"]) == (len(used), sum(used), values.get(id, 0))
-        assert [seen.task for seen in tasks if id in seen.written] == [record["source_task"]] * (
-            record["key"] != "merged"
-        )
-    for place, seen in enumerate(tasks):  # a wave sees only what earlier waves wrote
-        earlier = {id for other in tasks[: place - place % 4] for id in other.written}
+        writers = [seen.task for seen in tasks if id in seen.written]
+        assert writers == ([] if record["key"] == "merged" else [record["source_task"]])
+    for index, seen in enumerate(tasks):  # a batch of tasks sees only what earlier batches wrote
+        earlier = set()
+        for other in tasks[: index - index % EVOLVES["wave"]]:
+            earlier.update(other.written)
         assert set(seen.selected) <= {id for id, _ in seen.retrieved} <= earlier
 
 
 def test_a_model_that_writes_no_json_is_counted_and_still_trains(evolves, prompts):
     evolver.train(Config(**evolves | {"wave": 1, "stream_tasks": 12, "updates": 1}))
-    (report,) = result(run := Path(evolves["out"]))["rounds"]
+    run = Path(evolves["out"])
+    (report,) = result(run)["rounds"]
     assert report["parse_rates"] | {"execute": 0} == dict.fromkeys(evolver.ROLES, 0) and report["write_unparsed"] == 12
     assert {record["tier"] for record in lines(run / "memory.jsonl")} == {"trajectory"}
     assert {prompt.count(": solved by") for prompt in prompts if evolver.NOTES in prompt} == {1}  # the fallback
@@ -304,9 +319,16 @@ def test_with_nothing_to_learn_from_a_run_still_ends(evolves):
 
 
 def test_hindsight_that_does_not_fit_is_left_out_and_never_cut(evolves, one_update, learned):
-    longest = max(len(told.turns[-1].prompt) for samples in one_update[1].values() for _, told, _ in samples)
+    def prompt_lengths(samples):
+        """Of the teacher's last prompt in each sample."""
+        lengths = []
+        for of_role in samples.values():
+            lengths += [len(sample.told.turns[-1].prompt) for sample in of_role]
+        return lengths
+
+    longest = max(prompt_lengths(one_update[1]))
     run = train(evolves, updates=1, max_context=longest)
-    too_long = sum(len(told.turns[-1].prompt) >= longest for samples in learned[0].values() for _, told, _ in samples)
+    too_long = sum(length >= longest for length in prompt_lengths(learned[0]))
     (line,) = lines(run / "metrics.jsonl")
     assert line["left_out"] == too_long > 0 and line["gradient_norm"] > 0
 
@@ -320,7 +342,8 @@ def test_evaluation_starts_empty_and_changes_no_training_memory(evolves, one_upd
     assert done["final"]["test"] == approx(sum(final["along_stream"]) / 6) and final["steps"] == final["env_steps"] / 12
     assert done["final_no_memory"] == {"test": final["no_memory"]["success"]}
 
-    (mine := tmp_path / "mine.jsonl").write_text('{"tier": "tip", "key": "This is test or train", "body": "MINE"}')
+    mine = tmp_path / "mine.jsonl"
+    mine.write_text('{"tier": "tip", "key": "This is test or train", "body": "MINE"}')
     for name, from_memory in [("empty", False), ("full", True)]:
         prompts.clear()
         given = {"memory": str(mine), "eval_from_memory": from_memory, "eval_tasks": 6, "stream_tasks": 4}
@@ -336,7 +359,8 @@ def test_an_interrupted_run_ends_with_the_same_weights_and_memory(evolves, monke
     straight = tmp_path.parent / "straight evolver"
     if not straight.exists():
         train(settings, out=str(straight))
-    count, real = Counter(), getattr(evolver, where)
+    count = Counter()
+    real = getattr(evolver, where)
 
     def interrupt(*given):
         count.update(["calls"])
@@ -357,11 +381,14 @@ def test_an_interrupted_run_ends_with_the_same_weights_and_memory(evolves, monke
 @pytest.mark.parametrize("without", ["slow_loop", "attribution", "selection", "writing", "maintenance"])
 def test_an_ablation_removes_its_part_and_no_other(evolves, without):
     run = train(evolves, without=without, updates=1)
-    (report,), values = result(run)["rounds"], [record["value"] for record in lines(run / "memory.jsonl")]
+    (report,) = result(run)["rounds"]
+    values = [record["value"] for record in lines(run / "memory.jsonl")]
     unasked = {"selection": {"select"}, "maintenance": {"maintain"}}.get(without, set())
     assert set(report["parse_rates"]) == {*evolver.ROLES} - unasked
     assert without == "selection" or (min(values) >= 0) == (without == "attribution")
-    trained = {role for line in lines(run / "metrics.jsonl") for role in evolver.ROLES if line[f"{role}_loss"]}
+    trained = set()
+    for line in lines(run / "metrics.jsonl"):
+        trained |= {role for role in evolver.ROLES if line[f"{role}_loss"]}
     untrained = {"slow_loop": {*evolver.ROLES}, "writing": {"write"}}.get(without, unasked)
     assert not trained & untrained and (without == "selection" or trained | untrained == {*evolver.ROLES})
 
@@ -391,18 +418,21 @@ def test_it_trains_in_a_mixture_and_is_evaluated_elsewhere(evolves):
 
 
 def test_in_the_lab_memory_wins_and_the_slow_loop_teaches_the_selector_to_use_it(tmp_path, monkeypatch):
-    shares, select = [], evolver.select
+    shares = []
+    ends = []
+    select = evolver.select
 
-    def watch(cfg, player, memory, wave, key, temperature):
-        dialogues = select(cfg, player, memory, wave, key, temperature)
+    def watch(cfg, player, memory, tasks, key, temperature):
+        dialogues = select(cfg, player, memory, tasks, key, temperature)
         if key.startswith("evaluation"):
-            shares.extend(id in task.selected for task in wave for id, _ in task.retrieved)
+            for task in tasks:
+                shares.extend(id in task.selected for id, _ in task.retrieved)
             if key.endswith("/84"):
                 ends.append(fmean(shares))
                 shares.clear()
         return dialogues
 
-    ends, world = [], {"env": "chores", "env_args": {"world": 1, "mistakes": 6}}
+    world = {"env": "chores", "env_args": {"world": 1, "mistakes": 6}}
     monkeypatch.setattr(evolver, "select", watch)
     parts = json.dumps(
         {"train": world, "test": world | {"env_args": {"world": 2, "mistakes": 6}, "splits": ["train", "test"]}}
@@ -419,15 +449,22 @@ def test_in_the_lab_memory_wins_and_the_slow_loop_teaches_the_selector_to_use_it
 
 def test_reasoning_bank_shows_the_three_nearest_of_all_earlier_lessons(student, tmp_path, prompts, monkeypatch):
     written = iter(range(100))
-    reply = lambda _: {"lessons": [{"key": "test" if (n := next(written)) < 3 else "far", "body": f"L{n}"}]}  # noqa: E731
+
+    def reply(_):
+        number = next(written)
+        return {"lessons": [{"key": "test" if number < 3 else "far", "body": f"L{number}"}]}
+
     monkeypatch.setattr("common.privileged.memory.object_in", reply)
     given = {"updates": 0, "eval_tasks": 7, "max_turns": 1, "max_context": 4096, "embedder": "words", "wave": 1}
     reasoning_bank.train(reasoning_bank.Config(**SMALL | given, student=student, out=str(tmp_path)))
-    shown = [[n for n in range(7) if f": L{n}" in prompt] for prompt in prompts if "Say anything" in prompt]
+    shown = []
+    for prompt in prompts:
+        if "Say anything" in prompt:
+            shown.append([number for number in range(7) if f": L{number}" in prompt])
     assert shown == [[]] * 8 + [[0], [0, 1], *[[0, 1, 2]] * 4]  # the first seven are the evaluation with no memory
 
 
-def test_mem_evolve_learns_from_wins_only_and_uses_what_it_picked(student, tmp_path, prompts, monkeypatch):
+def test_mem_evolve_learns_from_successes_only_and_uses_what_it_picked(student, tmp_path, prompts, monkeypatch):
     reply = {"strategic": ["PLAN"], "use": ["note1"], "advice": "ADVICE"}
     monkeypatch.setattr("common.privileged.memory.object_in", lambda _: reply)
     given = {"updates": 0, "eval_tasks": 7, "max_context": 4096, "wave": 1}
@@ -435,14 +472,14 @@ def test_mem_evolve_learns_from_wins_only_and_uses_what_it_picked(student, tmp_p
     final = result(tmp_path)["details"]["final"]["test"]
     assert 0 < final["write_replies"] == sum(final["along_stream"]) < 7
     assert final["select_replies"] == 6 - final["along_stream"].index(1) > 0
-    played = [prompt for prompt in prompts if "Say anything" in prompt]
-    assert any("ADVICE" in prompt for prompt in played) and not any("PLAN" in prompt for prompt in played)
+    executed = [prompt for prompt in prompts if "Say anything" in prompt]
+    assert any("ADVICE" in prompt for prompt in executed) and not any("PLAN" in prompt for prompt in executed)
 
 
 def test_mem_evolve_prunes_a_full_list_by_success_rate():
     uses = [(4, 1), (0, 0), (2, 2), (3, 0)]
     memory = memory_of(
-        *(Record("strategic", "k", n_selected=n, n_success=w) for n, w in uses), Record("operational", "k")
+        *(Record("strategic", "k", n_selected=n, n_success=s) for n, s in uses), Record("operational", "k")
     )
     mem_evolve.prune(mem_evolve.Config(prune_at=5, prune_to=2), memory)
     assert len(memory.records) == 5
@@ -462,10 +499,11 @@ def test_skill0_withdraws_its_skills_in_thirds():
 
 def test_skill0_is_grpo_but_for_the_skills_in_its_first_prompts(student, tmp_path, prompts, monkeypatch):
     settings = SMALL | {"student": student, "updates": 3, "max_turns": 3, "invalid_penalty": 0.1, "eval_tasks": 2}
-    skill0.train(skill0.Config(**settings, skill_check_tasks=0, out=str(tmp_path / "told")))
-    told = ["SECRET" in prompt for prompt in prompts if "This is train" in prompt]
-    first, second, third = (line["env_steps"] for line in lines(tmp_path / "told/metrics.jsonl"))
-    assert told == [True] * (first + second) + [False] * third and sum("SECRET" in p for p in prompts) == sum(told)
+    skill0.train(skill0.Config(**settings, skill_check_tasks=0, out=str(tmp_path / "skills")))
+    with_skills = ["SECRET" in prompt for prompt in prompts if "This is train" in prompt]
+    first, second, third = (line["env_steps"] for line in lines(tmp_path / "skills/metrics.jsonl"))
+    assert with_skills == [True] * (first + second) + [False] * third
+    assert sum("SECRET" in prompt for prompt in prompts) == sum(with_skills)
     monkeypatch.setattr(skill0, "remaining", lambda *_: "")
     for method in (skill0, grpo):
         method.train(method.Config(**settings, out=str(tmp_path / method.__name__)))

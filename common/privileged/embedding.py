@@ -20,7 +20,9 @@ from envs import UsageError
 
 Embed = Callable[[list[str]], Tensor]  # (texts, width), in fp32 on the CPU
 
-_WORD_SLOTS, _LONGEST, _BATCH = 1024, 2048, 16
+_WORD_SLOTS = 1024  # the width of `words`, which hashes each word to one of these
+_LONGEST = 2048  # tokens of a text that a model reads
+_BATCH = 16  # texts in a forward pass
 _POOLINGS = {"pooling_mode_lasttoken": "last", "pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "first"}
 
 
@@ -32,8 +34,9 @@ def embedder(name: str) -> Embed:
     try:
         modes = json.loads(Path(cached_file(name, "1_Pooling/config.json")).read_bytes())
     except (OSError, ValueError, TypeError) as error:
-        cause, mend = str(error).strip().splitlines()[0], "Give `words`, or a model with a 1_Pooling/config.json."
-        raise UsageError(f"Cannot load the embedder {name}: {cause}\n{mend}") from None
+        cause = str(error).strip().splitlines()[0]
+        fix = "Give `words`, or a model with a 1_Pooling/config.json."
+        raise UsageError(f"Cannot load the embedder {name}: {cause}\n{fix}") from None
     poolings = [pooling for mode, pooling in _POOLINGS.items() if modes.get(mode)]
     require(len(poolings) == 1, f"The embedder {name} must pool by the mean, the first token or the last.")
 
@@ -46,25 +49,34 @@ def embedder(name: str) -> Embed:
 
     @torch.no_grad()
     def embed(texts: list[str]) -> Tensor:
-        (tokenizer, model), parts = load(), []
+        tokenizer, model = load()
         longest = min(_LONGEST, model.config.max_position_embeddings, tokenizer.model_max_length)
+        parts = []
         for start in range(0, len(texts), _BATCH):
             some = texts[start : start + _BATCH]
             inputs = tokenizer(some, padding=True, truncation=True, max_length=longest, return_tensors="pt")
             hidden = model(**inputs.to(ranks.DEVICE)).last_hidden_state.float()  # (texts, tokens, width)
-            mask = inputs["attention_mask"]
-            if poolings == ["mean"]:
-                parts.append((hidden * mask[:, :, None]).sum(1))  # the norm below makes a sum a mean
-            else:
-                parts.append(hidden[range(len(some)), mask.sum(1) - 1 if poolings == ["last"] else 0])
+            parts.append(_pool(hidden, inputs["attention_mask"], poolings[0]))
         return F.normalize(torch.cat(parts)).cpu()
 
     return embed
+
+
+def _pool(hidden: Tensor, mask: Tensor, pooling: str) -> Tensor:
+    """From (texts, tokens, width) to (texts, width). `mask` is (texts, tokens), and 0 at the padding on the right."""
+    if pooling == "mean":
+        return (hidden * mask[:, :, None]).sum(1)  # once normalised, a sum and a mean are the same vector
+    if pooling == "first":
+        return hidden[:, 0].clone()  # a view would keep all of `hidden` on the device
+    last_tokens = mask.sum(1) - 1
+    return hidden[range(len(hidden)), last_tokens]
 
 
 def _by_words(texts: list[str]) -> Tensor:
     """The cosine of two texts is then the count of words that they share, over the geometric mean of their counts."""
     vectors = torch.zeros(len(texts), _WORD_SLOTS)
     for vector, text in zip(vectors, texts, strict=True):
-        vector[[zlib.crc32(word.encode()) % _WORD_SLOTS for word in re.findall(r"\w+", text.lower())]] = 1
+        words = re.findall(r"\w+", text.lower())
+        slots = [zlib.crc32(word.encode()) % _WORD_SLOTS for word in words]
+        vector[slots] = 1
     return F.normalize(vectors)
