@@ -64,12 +64,13 @@ def hinted(student, tmp_path):
 
 
 @pytest.fixture
-def played(monkeypatch):
+def sampled(monkeypatch):
     """The groups of every call of `play`, by its key."""
     calls, play = {}, Player.play
 
     def watch(player, tasks, size, key, *more, **named):
-        calls.setdefault(key, []).append(groups := play(player, tasks, size, key, *more, **named))
+        groups = play(player, tasks, size, key, *more, **named)
+        calls.setdefault(key, []).append(groups)
         return groups
 
     monkeypatch.setattr(Player, "play", watch)
@@ -89,29 +90,30 @@ def test_worked_scores(values, d, e):
 
 def test_worked_utility_mix_and_window():
     assert pi.utility([0.75, 0.5, 1], [0.25, 0.5, 0.75]) == 0.25
-    group = [Episode("", turns=[Turn([], [], [])], success=won) for won in (True, False, False, False)]
-    winner, loser, *_ = pi.group_advantages([group], 0.01, False).values()
+    group = [Episode("", turns=[Turn([], [], [])], success=success) for success in (True, False, False, False)]
+    of_success, of_failure, *_ = pi.group_advantages([group], 0.01, False).values()
     k = torch.tensor([0.5, -1])
-    assert pi.mixed_advantage(0.9, winner, k).tolist() == approx([0.625, 0.775])
-    assert pi.mixed_advantage(0.9, loser, k).tolist() == approx([-0.275, -0.125])
-    assert pi.mixed_advantage(0, winner, torch.tensor([50.0, -50])).tolist() == [-20, 20]
+    assert pi.mixed_advantage(0.9, of_success, k).tolist() == approx([0.625, 0.775])
+    assert pi.mixed_advantage(0.9, of_failure, k).tolist() == approx([-0.275, -0.125])
+    assert pi.mixed_advantage(0, of_success, torch.tensor([50.0, -50])).tolist() == [-20, 20]
     assert [pi.best_window(s) for s in ([0.3, 0.6, 0.5, 0.7, 0.4], [0.1, 0.2, 0.3, 0.1], [1, 1])] == [1, 0, None]
 
 
 def test_the_headline_pools_splits_and_leaves_the_start_out_of_the_window(tmp_path):
-    def splits(rate):  # of ten tasks, this share wins all four episodes
-        won = round(10 * rate)
-        return {"seen": {"tasks_by_wins": [0, 0, 0, 0, won]}, "unseen": {"tasks_by_wins": [10 - won, 0, 0, 0, 0]}}
+    def splits(rate):  # of ten tasks, this share succeeds in all four episodes
+        solved = round(10 * rate)
+        seen, unseen = [0, 0, 0, 0, solved], [10 - solved, 0, 0, 0, 0]
+        return {"seen": {"tasks_by_wins": seen}, "unseen": {"tasks_by_wins": unseen}}
 
     rates = [1, 0.3, 0.6, 0.5, 0.7, 0.4]
     write(tmp_path / "evaluations.jsonl", [{"update": 10 * i, "splits": splits(r)} for i, r in enumerate(rates)])
-    figures = pi.headline(type("Run", (), {"folder": tmp_path, "cfg": pi.Config()}))
-    assert figures.pop("best_window_updates") == [20, 30, 40]
-    assert figures == approx({"pass@1": 0.4, "best_window_pass@1": 0.6, "pass@4": 0.4, "best_window_pass@4": 0.6})
+    metrics = pi.headline(type("Run", (), {"folder": tmp_path, "cfg": pi.Config()}))
+    assert metrics.pop("best_window_updates") == [20, 30, 40]
+    assert metrics == approx({"pass@1": 0.4, "best_window_pass@1": 0.6, "pass@4": 0.4, "best_window_pass@4": 0.6})
 
 
 def test_pass_at_k_is_the_mean_over_all_subsets():
-    tasks = [[i < wins for i in range(6)] for wins in (0, 1, 1, 2, 5)]
+    tasks = [[i < successes for i in range(6)] for successes in (0, 1, 1, 2, 5)]
     for k in (1, 4):
         assert pi.pass_at(k, [1, 2, 1, 0, 0, 1, 0]) == approx(fmean(any(c) for t in tasks for c in combinations(t, k)))
     assert pi.pass_at(4, [1, 1, 1, 1]) is None
@@ -164,15 +166,20 @@ def test_trajectory_formats_and_controls():
 def test_the_four_passcode_conditions():
     env = Passcode("chores", {"world": 2})
 
-    def won(task):
+    def solved(task):
         env.reset(task)
-        moves = [Move(action := env.expert(), env.step(action).observation) for _ in range(3)]
+        moves = []
+        for _ in range(3):
+            action = env.expert()
+            moves.append(Move(action, env.step(action).observation))
         moves[0].reply = f"<think>{env.key(task)}?</think>{moves[0].reply}"
         return rollout(task, turns=moves)
 
     key, decoy, other = env.key("cup"), env.key("cup", decoy=True), env.key("egg")
-    sources = {"key_only": None, "trajectory_key": won("cup"), "trajectory_decoy": won("cup")}
-    hints = {k: pi.copied_hint(k, env, "cup", r, list) for k, r in (sources | {"mismatched_key": won("egg")}).items()}
+    sources = {"key_only": None, "trajectory_key": solved("cup"), "trajectory_decoy": solved("cup")}
+    hints = {
+        k: pi.copied_hint(k, env, "cup", r, list) for k, r in (sources | {"mismatched_key": solved("egg")}).items()
+    }
     assert [
         [hint.count(word) for word in (key, decoy, other, "take the cup", "take the egg")] for hint in hints.values()
     ] == [
@@ -185,12 +192,15 @@ def test_the_four_passcode_conditions():
 
 def test_pools():
     def pool(outcomes, **settings):
-        rollouts = [rollout("t", o == "w", player, i) for player, own in outcomes.items() for i, o in enumerate(own)]
+        """Each model has a letter for each of its rollouts: s for a success, and f for a failure."""
+        rollouts = []
+        for model, letters in outcomes.items():
+            rollouts += [rollout("t", letter == "s", model, i) for i, letter in enumerate(letters)]
         return [f"{r.player}{r.number}" for r in pi.pool_of(pi.Config(**settings), rollouts)]
 
-    assert pool({"a": "lwwlw"}, pool="wins", pool_size=2) == ["a1", "a2"]
-    assert pool({"a": "lwlll"}, pool="mixed") == ["a1", "a0"] and pool({"a": "ll"}, pool="mixed") == []
-    assert pool({"a": "www", "b": "llw", "c": "l"}, pool="wins", pool_size=3) == ["a0", "b2", "a1"]
+    assert pool({"a": "fssfs"}, pool="wins", pool_size=2) == ["a1", "a2"]
+    assert pool({"a": "fsfff"}, pool="mixed") == ["a1", "a0"] and pool({"a": "ff"}, pool="mixed") == []
+    assert pool({"a": "sss", "b": "ffs", "c": "f"}, pool="wins", pool_size=3) == ["a0", "b2", "a1"]
 
 
 def test_a_mismatched_hint_is_of_another_task_of_the_same_type():
@@ -253,18 +263,22 @@ def test_a_hint_is_a_system_message_as_the_template_writes_it():
 
 def prompts(turns, opening, hint):
     """Each turn under a hint, from the template's own text."""
-    tokenizer, told = make_tokenizer(), []
-    text = f"<|im_start|>system\n{hint}<|im_end|>\n" * bool(hint) + f"<|im_start|>user\n{ENV.instructions}\n\n{opening}"
+    tokenizer = make_tokenizer()
+    rendered = []
+    system = f"<|im_start|>system\n{hint}<|im_end|>\n" if hint else ""
+    text = f"{system}<|im_start|>user\n{ENV.instructions}\n\n{opening}"
     ids = tokenizer.encode(text + "<|im_end|>\n<|im_start|>assistant\n")
     for reply, observation in turns:
-        told.append(Turn(ids, reply, []))
+        rendered.append(Turn(ids, reply, []))
         rest = f"\n<|im_start|>user\n{observation}<|im_end|>\n<|im_start|>assistant\n"
-        ids = ids + reply + tokenizer.encode("<|im_end|>" * (reply[-1] != tokenizer.eos_token_id) + rest)
-    return told
+        if reply[-1] != tokenizer.eos_token_id:
+            rest = "<|im_end|>" + rest
+        ids = ids + reply + tokenizer.encode(rest)
+    return rendered
 
 
 @torch.no_grad()
-def test_stored_scores_are_the_equations_in_plain_transformers(hinted, played):
+def test_stored_scores_are_the_equations_in_plain_transformers(hinted, sampled):
     run = train(
         hinted, updates=0, pool="mixed", pool_rollouts=8, pool_size=1, score_rollouts=6, score_tasks=7, train_tasks=7
     )
@@ -277,11 +291,11 @@ def test_stored_scores_are_the_equations_in_plain_transformers(hinted, played):
         ks, flags = [], []
         for i, r in enumerate(kept):
             turns = [(turn["tokens"], turn["observation"]) for turn in r["turns"]]
-            blind, told = (
+            without_hint, with_hint = (
                 [naive_logprobs(model, t, 0.6) for t in prompts(turns, r["opening"], h)]
                 for h in ("", candidate["hint"])
             )
-            ks.append([a - b for a, b in zip(blind, told, strict=True)])
+            ks.append([a - b for a, b in zip(without_hint, with_hint, strict=True)])
             flags += [(i, s) for s, (_, seen) in enumerate(turns) if seen == "That makes 3." and not r["success"]][:2]
         gaps = [ks[i][s].relu().mean() - fmean(k[s].relu().mean() for k in ks if len(k) > s) for i, s in flags]
         assert score["shift"] == approx(torch.cat([step for k in ks for step in k]).abs().mean().item(), abs=1e-4)
@@ -290,16 +304,16 @@ def test_stored_scores_are_the_equations_in_plain_transformers(hinted, played):
         )
 
     without, *rounds = (
-        {group[0].task: fmean(e.success for e in group) for group in groups} for groups in played["utility"]
+        {group[0].task: fmean(e.success for e in group) for group in groups} for groups in sampled["utility"]
     )
-    for place, rates in enumerate(rounds):
+    for index, rates in enumerate(rounds):
         for task, rate in rates.items():
-            assert [s for s in scores if s["task"] == task][place]["utility"] == rate - without[task]
+            assert [s for s in scores if s["task"] == task][index]["utility"] == rate - without[task]
     assert result(run)["error_steps_by"] == "rule" and not (run / "model").exists()
 
 
 @pytest.mark.parametrize(("weight", "live"), [(0, False), (0, True), (0.9, False)])
-def test_a_later_update_has_the_gradient_of_the_papers_equations(hinted, played, tmp_path, weight, live):
+def test_a_later_update_has_the_gradient_of_the_papers_equations(hinted, sampled, tmp_path, weight, live):
     """Odd tasks have no hint. The second of two steps has a ratio that differs from 1, and is clipped only in a mix."""
     hints = {task: f"SECRET {task}" for task in ENV.splits()["train"][::2]}
     file = write(tmp_path / "hints.jsonl", [{"task": task, "hint": hint} for task, hint in hints.items()])
@@ -315,32 +329,44 @@ def test_a_later_update_has_the_gradient_of_the_papers_equations(hinted, played,
     with recorded_gradients() as steps, pytest.MonkeyPatch.context() as patch:
         patch.setattr(pi.Student, "step", keep_weights)
         train(hinted, updates=2)
-    (groups,), teacher = played[2], old if live else plain_model(hinted["student"])
+    (groups,), teacher = sampled[2], old if live else plain_model(hinted["student"])
     assert {group[0].task in hints for group in groups} == ({True, False} if weight else {True})
 
     losses, ratios, model = [], [], models[1]
     for episode in split_minibatches(flatten(groups), 32)[1]:
         (group,) = (group for group in groups if episode in group)
         rewards = [e.success - 0.01 * sum(not turn.valid for turn in e.turns) for e in group]
-        told = prompts([(t.reply, t.observation) for t in episode.turns], episode.opening, hints.get(episode.task))
-        for turn, with_hint in zip(episode.turns, told, strict=True):
+        replies = [(turn.reply, turn.observation) for turn in episode.turns]
+        teacher_turns = prompts(replies, episode.opening, hints.get(episode.task))
+        for turn, with_hint in zip(episode.turns, teacher_turns, strict=True):
             before = naive_logprobs(old, turn, 0.6).detach()
             k = (before - naive_logprobs(teacher, with_hint, 0.6).detach()) * (episode.task in hints)
             advantage = weight * (rewards[group.index(episode)] - fmean(rewards)) + (1 - weight) * -k.clamp(-20, 20)
-            ratios.append(ratio := (naive_logprobs(model, turn, 0.6) - before).exp())
+            ratio = (naive_logprobs(model, turn, 0.6) - before).exp()
+            ratios.append(ratio)
             losses.append(-torch.minimum(ratio * advantage, (ratio.clamp(0.8, 1.2) if weight else ratio) * advantage))
-    theirs = torch.cat([g.flatten() for g in torch.autograd.grad(torch.cat(losses).mean(), list(model.parameters()))])
-    assert (torch.cat(ratios) - 1).abs().max() > 0.2 and relative_error(steps[1], theirs) < 1e-4
+    expected = torch.cat([g.flatten() for g in torch.autograd.grad(torch.cat(losses).mean(), list(model.parameters()))])
+    assert (torch.cat(ratios) - 1).abs().max() > 0.2 and relative_error(steps[1], expected) < 1e-4
 
 
 def test_at_a_weight_of_one_it_is_grpo(hinted, tmp_path):
     shared = {key: value for key, value in hinted.items() if hasattr(grpo.Config(), key)}
     shared |= {"invalid_penalty": 0.01, "max_grad_norm": 1.0, "max_turns": None}
-    with recorded_gradients() as ours:
+    with recorded_gradients() as steps:
         train(hinted | shared, grpo_weight=1, divide_by_std=True, loss_mean="episode")
-    with recorded_gradients() as theirs:
+    with recorded_gradients() as grpo_steps:
         grpo.train(grpo.Config(**shared | {"out": str(tmp_path / "grpo")}))
-    assert len(ours) > 2 and max(relative_error(*pair) for pair in zip(ours, theirs, strict=True)) < 1e-6
+    assert len(steps) > 2 and max(relative_error(*pair) for pair in zip(steps, grpo_steps, strict=True)) < 1e-6
+
+
+def test_two_epochs_take_twice_the_steps_and_share_the_cache(hinted, tmp_path):
+    hinted |= {"updates": 1, "grpo_weight": 0.5, "train_tasks": 2}
+    once = train(hinted)
+    twice = train(hinted, epochs=2, out=str(tmp_path / "twice"))
+    (one_epoch,) = lines(once / "metrics.jsonl")
+    (two_epochs,) = lines(twice / "metrics.jsonl")
+    assert two_epochs["optimizer_steps"] == 2 * one_epoch["optimizer_steps"] > 0
+    assert (twice / "stages.json").read_bytes() == (once / "stages.json").read_bytes()
 
 
 @pytest.mark.parametrize(("role", "history"), [("system", "all"), ("user", 1)])
@@ -361,20 +387,20 @@ def test_no_hint_reaches_the_students_or_an_evaluations_prompt(hinted, tmp_path,
     monkeypatch.setattr(TransformersSampler, "submit", lambda s, *a: note(stage[-1], a[1]) or submit(s, *a))
     monkeypatch.setattr(pi.Policy, "predict", watch_predict)
     train(hinted, hints=file, eval_tasks=2, grpo_weight=0.5, hint_role=role, history=history)
-    blind = {where: {False} for where in ("collect", "evaluation", 1, 2, "Student")}
-    assert seen == blind | {"utility": {False, True}, "Policy": {True}}
+    never = {where: {False} for where in ("collect", "evaluation", 1, 2, "Student")}
+    assert seen == never | {"utility": {False, True}, "Policy": {True}}
 
 
-def test_a_continued_run_ends_with_the_same_weights_and_result(hinted, tmp_path, played):
+def test_a_resumed_run_ends_with_the_same_weights_and_result(hinted, tmp_path, sampled):
     hinted |= {"pi": "action,other_domain", "eval_tasks": 1, "select": "shift", "select_top": 1, "train_tasks": 5}
     straight = train(hinted, out=str(tmp_path / "straight"))
-    played.clear()
+    sampled.clear()
     run = train(hinted, updates=0)
-    assert played.keys() == {"collect", "utility"} and result(run)["scores"] == result(straight)["scores"]
+    assert sampled.keys() == {"collect", "utility"} and result(run)["scores"] == result(straight)["scores"]
     train(hinted, updates=1)
-    (run / "rollouts.jsonl").unlink()  # training has begun, so no stage is made again
+    (run / "rollouts.jsonl").unlink()  # training has begun, so no step of the pipeline runs again
     train(hinted)
-    assert len(played["collect"]) == 1
+    assert len(sampled["collect"]) == 1
     for file in ("model/model.safetensors", "scores.jsonl", "selection.jsonl", "result.json"):
         assert (run / file).read_bytes() == (straight / file).read_bytes()
     best = {s["task"]: s["kind"] for s in sorted(lines(run / "scores.jsonl"), key=lambda s: s["shift"])}
@@ -385,7 +411,7 @@ def test_a_continued_run_ends_with_the_same_weights_and_result(hinted, tmp_path,
         train(hinted, updates=3)
 
 
-def test_many_tasks_are_played_a_few_at_a_time():
+def test_many_tasks_are_rolled_out_a_few_at_a_time():
     calls = []
     player = type("Player", (), {"play": lambda tasks, count, key, hint: calls.append(tasks) or map(hint, tasks)})
     hints = {str(i): f"hint {i}" for i in range(70)}
@@ -393,31 +419,33 @@ def test_many_tasks_are_played_a_few_at_a_time():
     assert list(map(len, calls)) == [32, 32, 6]
 
 
-def test_training_without_scores_plays_no_rollout_for_them(hinted, played):
-    assert result(train(hinted, score_tasks=0, updates=1))["scores"] == {} and played.keys() == {1}
+def test_training_without_scores_samples_no_rollout_for_them(hinted, sampled):
+    assert result(train(hinted, score_tasks=0, updates=1))["scores"] == {} and sampled.keys() == {1}
 
 
-def test_an_edit_stands_and_later_stages_follow_it(hinted, played, tmp_path, capsys):
+def test_an_edit_is_kept_and_later_steps_follow_it(hinted, sampled, tmp_path, capsys):
     run = train(hinted, updates=0, train_tasks=3)
     old_scores, (first, *others) = (run / "scores.jsonl").read_bytes(), lines(run / "candidates.jsonl")
     write(run / "candidates.jsonl", [first | {"hint": "Edited."}, others[0]])
     train(hinted, updates=1, train_tasks=3)
     assert [c["hint"] for c in lines(run / "selection.jsonl")] == ["Edited.", others[0]["hint"]]
     assert [file.read_bytes() for file in run.glob("scores-outdated-*")] == [old_scores]
-    assert len(played["collect"]) == 1 and result(run)["tasks_without_hint"] == 1
+    assert len(sampled["collect"]) == 1 and result(run)["tasks_without_hint"] == 1
     assert "1 of 3 tasks have none" in capsys.readouterr().out
 
-    played.clear()
+    sampled.clear()
     other = train(hinted, updates=0, train_tasks=3, select="contrast", seed=1, reuse=str(run), out=str(tmp_path / "b"))
-    assert not played and (other / "scores.jsonl").read_bytes() == (run / "scores.jsonl").read_bytes()
+    assert not sampled and (other / "scores.jsonl").read_bytes() == (run / "scores.jsonl").read_bytes()
     train(hinted, updates=0, train_tasks=3, temperature=1, reuse=str(run), out=str(tmp_path / "hotter"))
-    assert "collect" in played and "Not reusing" in capsys.readouterr().out
+    assert "collect" in sampled and "Not reusing" in capsys.readouterr().out
     again = train(hinted, updates=0, hints=str(run / "selection.jsonl"), out=str(tmp_path / "again"))
-    assert lines(again / "selection.jsonl") in (chosen := lines(run / "selection.jsonl"), chosen[::-1])
+    chosen = lines(run / "selection.jsonl")
+    assert lines(again / "selection.jsonl") in (chosen, chosen[::-1])
 
 
 def test_a_kept_reply_keeps_its_sampled_ids_unless_it_was_edited():
-    chat = Chat(tokenizer := make_tokenizer())
+    tokenizer = make_tokenizer()
+    chat = Chat(tokenizer)
     player = Player(pi.Config(), chat, type("Pool", (), {"env": ENV}), None, None)
     spelled = tokenizer.convert_tokens_to_ids(["h", "e"])  # encoding the text would give one token
     turns = pi.replay(player, rollout(turns=[Move("he", "", tokens=spelled), Move("eh", "", tokens=spelled)])).turns
@@ -487,7 +515,8 @@ def test_a_bad_line_of_hints_is_refused_by_its_number(hinted, tmp_path, line, me
 def test_hints_are_read_as_editors_save_them(hinted, tmp_path):
     text = '\ufeff{"Task": "Train 1", "hint": "a\u2028é"}\r\n \r\n{"task": "train 1", "kind": " B", "hint": "c"}'
     (tmp_path / "hints.jsonl").write_bytes(text.encode())
-    with pi.Run(cfg := pi.Config(**hinted, hints=str(tmp_path / "hints.jsonl")), __file__) as run:
+    cfg = pi.Config(**hinted, hints=str(tmp_path / "hints.jsonl"))
+    with pi.Run(cfg, __file__) as run:
         first, second = pi.check_inputs(cfg, run).own_hints
     assert first == Candidate("train 1", "a\u2028é") and second == replace(first, hint="c", kind="b")
 
@@ -498,6 +527,7 @@ def test_hints_are_read_as_editors_save_them(hinted, tmp_path):
         ({"pi": "action,actoin"}, "'actoin', which is none of"),
         ({"pi": "key_only"}, "--env passcode"),
         ({"grpo_weight": 1.5}, "from 0 to 1"),
+        ({"epochs": 0}, "--epochs must be at least 1"),
         ({"env": str(ROOT / "tests" / "lock.py")}, "has no expert"),
         ({"pool_models": "tiny"}, "needs --pool"),
         ({"pi": "skill", "writer": "no.such:function"}, "no module:function"),
@@ -513,13 +543,13 @@ def test_bad_settings_are_refused_before_any_work(hinted, changes, message):
     assert not Path(hinted["out"]).exists()
 
 
-def test_a_pool_without_a_win_ends_with_a_message(hinted):
+def test_a_pool_without_a_success_ends_with_a_message(hinted):
     with pytest.raises(UsageError, match="No task has a hint"):
         train(hinted, env_args={"winnable": False}, pool="mixed", pool_rollouts=2, train_tasks=2)
 
 
-def test_a_student_that_changed_is_not_scored_with_old_stages(hinted, teacher, tmp_path):
-    hinted |= {"student": str(shutil.copytree(hinted["student"], tmp_path / "clone")), "updates": 0, "train_tasks": 2}
+def test_a_student_that_changed_is_not_scored_from_the_old_cache(hinted, teacher, tmp_path):
+    hinted |= {"student": str(shutil.copytree(hinted["student"], tmp_path / "copy")), "updates": 0, "train_tasks": 2}
     before = (train(hinted) / "scores.jsonl").read_bytes()
     shutil.copytree(teacher, hinted["student"], dirs_exist_ok=True)
     assert (train(hinted) / "scores.jsonl").read_bytes() != before

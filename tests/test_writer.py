@@ -17,7 +17,7 @@ def completion(content):
     return json.dumps({"choices": [{"index": 0, "message": {"role": "assistant", "content": content}}]})
 
 
-FAULTS = {  # by name: a status and a body
+BAD_REPLIES = {  # by name: a status and a body
     "limited": (429, '{"error": {"message": "Slow down."}}'),
     "broken": (500, "{}"),
     "locked": (401, '{"error": {"message": "Wrong key."}}'),
@@ -35,7 +35,7 @@ FAULTS = {  # by name: a status and a body
 
 @pytest.fixture
 def server(monkeypatch):
-    """It answers in capitals, once the faults that are planned for a prompt have been used up."""
+    """It answers in capitals, once the errors that are planned for a prompt have been used up."""
     state = SimpleNamespace(plan={}, asked=[], keys=set(), over=threading.Event())
 
     class Handler(BaseHTTPRequestHandler):
@@ -43,12 +43,12 @@ def server(monkeypatch):
             prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
             state.asked.append(prompt)
             state.keys.add(self.headers["Authorization"])
-            fault = (state.plan.get(prompt) or [None]).pop(0)
-            if fault == "silent":
+            error = (state.plan.get(prompt) or [None]).pop(0)
+            if error == "silent":
                 state.over.wait(60)
                 return
             answer = "Steps: 1" if "to blame" in prompt else prompt.upper()[-20:]
-            status, body = FAULTS.get(fault, (200, completion(f"<think>Hm.</think> {answer}")))
+            status, body = BAD_REPLIES.get(error, (200, completion(f"<think>Hm.</think> {answer}")))
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("retry-after-ms", "1")
@@ -72,15 +72,16 @@ def ask(server, folder, prompts, read=lambda _, reply: reply, name="model", **mo
     return Writer(SimpleNamespace(folder=folder), name, server.url, 50, 2, **more).ask(prompts, read)
 
 
-def test_passing_faults_are_survived_and_a_restart_asks_nothing(server, tmp_path):
-    faults = ["limited", "broken", "silent", "empty", "null", "thinking", "html", "no choices", "no text"]
-    server.plan = {fault: [fault] for fault in faults} | {"often": ["limited"] * 4}
+def test_passing_errors_are_survived_and_a_restart_asks_nothing(server, tmp_path):
+    errors = ["limited", "broken", "silent", "empty", "null", "thinking", "html", "no choices", "no text"]
+    server.plan = {error: [error] for error in errors} | {"often": ["limited"] * 4}
     prompts = [*server.plan, "fine", "fine"]
     assert ask(server, tmp_path, prompts) == [prompt.upper() for prompt in prompts]
-    assert len(server.asked) == 2 * len(faults) + 5 + 1 and server.keys == {"Bearer a-test-key"}
+    assert len(server.asked) == 2 * len(errors) + 5 + 1 and server.keys == {"Bearer a-test-key"}
 
     server.asked.clear()
-    (other := tmp_path / "other").mkdir()
+    other = tmp_path / "other"
+    other.mkdir()
     assert ask(server, tmp_path, prompts) == ask(server, other, prompts, reuse=tmp_path) and not server.asked
     assert ask(server, tmp_path, ["fine"], name="another model") == ["FINE"] and server.asked == ["fine"]
 
@@ -98,10 +99,10 @@ def test_one_refused_prompt_does_not_stop_the_others(server, tmp_path, capsys):
         ask(server, tmp_path, ["a"])
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("limited", "Slow down"), ("locked", "Wrong key"), ("html", "not chat")])
-def test_a_lasting_fault_ends_with_its_cause_and_keeps_every_answer(server, tmp_path, fault, cause):
+@pytest.mark.parametrize(("error", "cause"), [("limited", "Slow down"), ("locked", "Wrong key"), ("html", "not chat")])
+def test_a_lasting_error_ends_with_its_cause_and_keeps_every_answer(server, tmp_path, error, cause):
     prompts = [f"p{i}" for i in range(40)]
-    server.plan = {"p10": [fault] * 99}
+    server.plan = {"p10": [error] * 99}
     with pytest.raises(UsageError, match=cause):
         ask(server, tmp_path, prompts)
     with (tmp_path / "answers.jsonl").open("a") as file:

@@ -16,22 +16,28 @@ from envs import UsageError, require_packages
 
 _T = TypeVar("_T")
 _TRIES = 3  # for a reply that can be used
-_RETRIES, _AT_ONCE = 5, 8  # the client waits and repeats a request that was rate-limited, timed out or failed
+_RETRIES = 5  # the client waits and repeats a request that was rate-limited, timed out or failed
+_AT_ONCE = 8  # requests to an endpoint
 _TEMPERATURE = 0.7  # of a local model; an endpoint keeps its default, since some refuse any other
 
 
 class Writer:
     """`name` is `student`, a local model, `module:function` from a prompt to a reply, or with `url` a model there.
 
-    Make it early, so that a wrong name is refused before any work. The answers of the run `reuse` count as saved.
+    Make it early, so that a wrong name is rejected before any work. The answers of the run `reuse` count as saved.
     """
 
     def __init__(
         self, run: Run, name: str, url: str | None, tokens: int, timeout: float, reuse: Path | None = None
     ) -> None:
-        self._run, self._url, self._tokens, self._timeout = run, url, tokens, timeout
-        self._name = self.identity = name
-        self._files = [path / "answers.jsonl" for path in (reuse, run.folder) if path]
+        self._run = run
+        self._url = url
+        self._tokens = tokens
+        self._timeout = timeout
+        self._name = name
+        self.identity = name  # names the model in cache digests
+        self._own_file = run.folder / "answers.jsonl"
+        self._reused_file = reuse / "answers.jsonl" if reuse else None
         if url:
             require_packages("openai", "openai")
             require(url.lower().startswith(("http://", "https://")), f"{url} must begin with http:// or https://.")
@@ -39,12 +45,10 @@ class Writer:
             self._answer = self._from_endpoint
         elif ":" in name:
             try:
-                function = pkgutil.resolve_name(name)
+                self._function = pkgutil.resolve_name(name)
             except (ImportError, AttributeError, ValueError) as error:
                 raise UsageError(f"{name} is no module:function ({error}). A served model needs its URL.") from None
-            self._answer = lambda prompts: (
-                (key, str(function(text) or "")) for key, text in prompts.items() if ranks.RANK == 0
-            )
+            self._answer = self._from_function
         else:
             self._name = run.start if name == "student" else models.resolve(name)
             models.load_tokenizer(self._name)
@@ -55,42 +59,69 @@ class Writer:
         """`read(i, reply)` for each prompt. While it gives None, the prompt is asked again. All ranks must call it."""
         results: list[_T | None] = [None] * len(prompts)
         for attempt in range(_TRIES):
-            unread = [i for i, result in enumerate(results) if result is None]
-            keys = {i: digest([self.identity, self._tokens, prompts[i], attempt]) for i in unread}
+            keys = {}  # of the prompts that have no result yet, by their index
+            for i, prompt in enumerate(prompts):
+                if results[i] is None:
+                    keys[i] = digest([self.identity, self._tokens, prompt, attempt])
             replies = self._replies({key: prompts[i] for i, key in keys.items()})
             for i, key in keys.items():
-                reply = replies[key].rpartition("</think>")[2].strip()
-                results[i] = read(i, reply) if reply and "<think>" not in reply else None
-        if failed := results.count(None):
-            way_out = "Start a new run with --reuse, and another model or more --answer_tokens."
-            require(failed < len(prompts), f"{self._name} gave no usable reply. See {self._files[-1]}. {way_out}")
-            ranks.say(f"Warning: {failed} of {len(prompts)} prompts got no usable reply. See {self._files[-1]}.")
+                _, _, after_reasoning = replies[key].rpartition("</think>")
+                reply = after_reasoning.strip()
+                if reply and "<think>" not in reply:  # otherwise it is empty, or was cut off while reasoning
+                    results[i] = read(i, reply)
+
+        failed = results.count(None)
+        if failed:
+            fix = "Start a new run with --reuse, and another model or more --answer_tokens."
+            require(failed < len(prompts), f"{self._name} gave no usable reply. See {self._own_file}. {fix}")
+            ranks.say(f"Warning: {failed} of {len(prompts)} prompts got no usable reply. See {self._own_file}.")
         return results
 
     def _replies(self, prompts: dict[str, str]) -> dict[str, str]:
-        saved = {file: folder.read_lines(file) if ranks.RANK == 0 else [] for file in self._files}
-        ours = self._files[-1]
-        folder.write(ours, "".join(json.dumps(line) + "\n" for line in saved[ours]))  # a kill can leave half a line
-        replies = {line["key"]: line["reply"] for lines in saved.values() for line in lines if line["key"] in prompts}
-        replies, problem = ranks.gather(replies)[0], None
+        """Both by key. Only prompts without a saved reply are sent, and a missing reply is empty."""
+        replies = self._saved_replies(prompts)
+        unanswered = {key: prompt for key, prompt in prompts.items() if key not in replies}
+        problem = None
         try:
-            for key, reply in self._answer({key: text for key, text in prompts.items() if key not in replies}):
+            for key, reply in self._answer(unanswered):
                 replies[key] = reply
-                folder.append(ours, {"key": key, "model": self._name, "prompt": prompts[key], "reply": reply})
+                folder.append(self._own_file, {"key": key, "model": self._name, "prompt": prompts[key], "reply": reply})
         except UsageError as error:
-            problem = str(error)
+            problem = str(error)  # raised below on all ranks, or the others would wait for this one
         replies, problem = ranks.gather((replies, problem))[0]
         require(not problem, str(problem))
-        return dict.fromkeys(prompts, "") | replies
+        return {key: replies.get(key, "") for key in prompts}
+
+    def _saved_replies(self, prompts: dict[str, str]) -> dict[str, str]:
+        """Rank 0 reads them for all ranks. This run's own override those of the run that it reuses."""
+        replies = {}
+        if ranks.RANK == 0:
+            reused_lines = folder.read_lines(self._reused_file) if self._reused_file else []
+            own_lines = folder.read_lines(self._own_file)
+            # Written again before anything is appended, since a kill can leave half a line.
+            folder.write(self._own_file, "".join(json.dumps(line) + "\n" for line in own_lines))
+            for line in reused_lines + own_lines:
+                if line["key"] in prompts:
+                    replies[line["key"]] = line["reply"]
+        return ranks.gather(replies)[0]
+
+    # The three sources of replies. Each takes prompts by key, and yields (key, reply) as the replies come.
+
+    def _from_function(self, prompts: dict[str, str]) -> Iterator[tuple[str, str]]:
+        if ranks.RANK == 0:
+            for key, prompt in prompts.items():
+                yield key, str(self._function(prompt) or "")
 
     def _from_local_model(self, prompts: dict[str, str]) -> Iterator[tuple[str, str]]:
         if not prompts:
             return
         player = self._run.guest(self._name, max_new_tokens=self._tokens, max_context=10**9)
-        pending, size = list(prompts), player.cfg.parallel_episodes * ranks.SIZE
+        pending = list(prompts)
+        size = player.cfg.parallel_episodes * ranks.SIZE
         for start in range(0, len(pending), size):
             keys = pending[start : start + size]
-            for key, dialogue in zip(keys, player.ask([prompts[key] for key in keys], keys, _TEMPERATURE), strict=True):
+            dialogues = player.ask([prompts[key] for key in keys], keys, _TEMPERATURE)
+            for key, dialogue in zip(keys, dialogues, strict=True):
                 yield key, dialogue.turns[0].text if dialogue.turns else ""
 
     def _from_endpoint(self, prompts: dict[str, str]) -> Iterator[tuple[str, str]]:
@@ -99,21 +130,27 @@ class Writer:
             return
         import openai
 
-        key = os.environ.get("OPENAI_API_KEY") or "none"
-        client = openai.OpenAI(base_url=self._url, api_key=key, timeout=self._timeout, max_retries=_RETRIES)
-        failures, refusals = list[str](), list[str]()
+        api_key = os.environ.get("OPENAI_API_KEY") or "none"
+        client = openai.OpenAI(base_url=self._url, api_key=api_key, timeout=self._timeout, max_retries=_RETRIES)
+        failures: list[str] = []  # of the endpoint, which end the run
+        refusals: list[str] = []  # of single prompts, which do not
 
         def without_key(answer: object) -> str:
-            return str(answer).replace(key, "[key]") if len(key) >= 8 else str(answer)  # a server may repeat it
+            """A server may repeat the API key. A short one is a placeholder, and could be part of any word."""
+            return str(answer).replace(api_key, "[key]") if len(api_key) >= 8 else str(answer)
 
         def request(prompt: str) -> str | None:
-            for _ in range(0 if failures else _TRIES):
+            if failures:
+                return None
+            for _ in range(_TRIES):
                 try:
                     messages: list = [{"role": "user", "content": prompt}]
                     answer = client.chat.completions.create(
                         model=self._name, messages=messages, max_completion_tokens=self._tokens
                     )
-                    return without_key("" + (answer.choices[0].message.content or ""))
+                    content = answer.choices[0].message.content or ""
+                    if isinstance(content, str):
+                        return without_key(content)
                 except openai.BadRequestError as error:  # such as one prompt that is too long
                     refusals.append(without_key(error))
                     return None
@@ -121,16 +158,17 @@ class Writer:
                     failures.append(without_key(error))
                     return None
                 except (ValueError, AttributeError, LookupError, TypeError):
-                    continue  # the client does not check what it is sent
+                    continue  # the client does not check that a reply has the right shape
             failures.append("Its replies are not chat completions.")
             return None
 
         threads = ThreadPoolExecutor(_AT_ONCE)
         try:
-            requests = {threads.submit(request, prompt): key for key, prompt in prompts.items()}
-            yield from (
-                (requests[done], text) for done in as_completed(requests) if (text := done.result()) is not None
-            )
+            keys = {threads.submit(request, prompt): key for key, prompt in prompts.items()}
+            for future in as_completed(keys):
+                reply = future.result()
+                if reply is not None:
+                    yield keys[future], reply
         finally:
             threads.shutdown(cancel_futures=True)
             client.close()
@@ -138,5 +176,5 @@ class Writer:
             ranks.say(f"Warning: {self._url} refused {len(refusals)} prompts: {refusals[0][:300]}")
         if failures:
             raise UsageError(
-                f"{self._url} failed: {failures[0][:300]}\nIts answers are saved. The same command continues."
+                f"{self._url} failed: {failures[0][:300]}\nIts answers are saved. The same command resumes the run."
             )
