@@ -32,7 +32,7 @@ CASES = {
 
 @dataclass
 class Job:
-    """What a side is told, as JSON on its first line of input."""
+    """What a side is given, as JSON on its first line of input."""
 
     case: str
     precision: Literal["bf16", "fp32"]
@@ -42,12 +42,12 @@ class Job:
 
 
 def reward(member: int) -> int:
-    """The untrained model wins no game, and a trainer may skip a group of equal rewards. So every other one wins."""
+    """The untrained model never succeeds, and a trainer may skip a group of equal rewards. So every other gets 1."""
     return member % 2
 
 
 class Clock:
-    """Times one update after another, and stands still while the other side has its turn."""
+    """Times one update after another, and pauses while the other side has its turn."""
 
     def __init__(self) -> None:
         self.stages: dict[str, float] = defaultdict(float)

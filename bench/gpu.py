@@ -24,10 +24,10 @@ _ON_GPU = ranks.DEVICE.type == "cuda"
 _EPISODES = 2, 8, 20  # tasks, group size, turns
 
 
-def _padded_pass(student: Student, cfg: Settings, played: list[Episode]) -> None:
+def _padded_pass(student: Student, cfg: Settings, episodes: list[Episode]) -> None:
     """The baseline. It has our weights, precision, checkpointing and micro-batch size, and rows sorted by length."""
     student.optimizer.zero_grad()
-    turns = sorted(turns_of(played), key=lambda turn: -len(turn.prompt + turn.reply))
+    turns = sorted(turns_of(episodes), key=lambda turn: -len(turn.prompt + turn.reply))
     replies = sum(len(turn.reply) for turn in turns)
     while turns:
         count = max(cfg.micro_batch_tokens // len(turns[0].prompt + turns[0].reply), 1)
@@ -47,13 +47,13 @@ def _compare(size: str, lora_rank: int, vocabulary: int | None, peak_flops: floa
         student = Student(cfg := Settings(student=folder, lora_rank=lora_rank, minibatch_turns=10_000))
         weights = sum(weight.nbytes for weight in student.model.parameters())
         for history in (None, 2):
-            played = synthetic.episodes(*(_EPISODES if _ON_GPU else (1, 2, 10)), history)
-            tokens = sum(map(len, synthetic.distinct_spans(played)))
-            flops = synthetic.training_flops(config, played, lora=lora_rank > 0)
+            episodes = synthetic.episodes(*(_EPISODES if _ON_GPU else (1, 2, 10)), history)
+            tokens = sum(map(len, synthetic.distinct_spans(episodes)))
+            flops = synthetic.training_flops(config, episodes, lora=lora_rank > 0)
             ours = "ours" if student.packs_trees else "ours, not as a tree"
             passes = {
-                "padded rows": partial(_padded_pass, student, cfg, played),
-                ours: partial(synthetic.training_pass, student, played),
+                "padded rows": partial(_padded_pass, student, cfg, episodes),
+                ours: partial(synthetic.training_pass, student, episodes),
             }
             times, norms = [], []
             for name, work in passes.items():

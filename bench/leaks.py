@@ -17,7 +17,7 @@ from envs.pool import Pool
 _SLOTS = 4
 
 
-def _play(pool: Pool, slot: int, task: str, turns: int) -> None:
+def _roll_out(pool: Pool, slot: int, task: str, turns: int) -> None:
     """The expert's first steps, and then nonsense. Many episodes are thus left unfinished, as in training."""
     pool.call(slot, "reset", task).result()
     for _ in range(min(turns, pool.env.max_turns - 1) if provides(pool.env, "expert") else 0):
@@ -41,7 +41,7 @@ def _measure(name: str, env_args: dict[str, object], episodes: int, turns: int, 
     with closing(Pool(name, env_args, workers=1)) as pool:
         tasks, draw = [task for split in pool.env.splits().values() for task in split], random.Random(0)
         for episode in range(1, episodes + 1):
-            _play(pool, episode % _SLOTS, draw.choice(tasks), turns)
+            _roll_out(pool, episode % _SLOTS, draw.choice(tasks), turns)
             seen |= set(children := ours.children(recursive=True))
             if episode % (episodes // 4) == 0:
                 rows.append(_held([ours, *children], scratch))

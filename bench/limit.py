@@ -77,8 +77,8 @@ def _limit(case: cases.Case, cost: dict[str, float], work: dict[str, Any]) -> fl
 def _replay(episodes: list[tuple[str, list[str]]]) -> float:
     """The environment's own time for these episodes, if it were spread evenly over the cores."""
     env = alfworld.Alfworld(**cases.ENV_ARGS)  # type: ignore[arg-type]
-    env.reset(episodes[0][0])  # loads the engine, which happens once a run
-    alfworld._translate.cache_clear()
+    # Loads the engine, which happens once a run. The timed games are of another split, so none is cached by this.
+    env.reset(env.splits()["unseen"][0])
     started = time.perf_counter()
     for task, replies in episodes:
         env.reset(task)

@@ -1,4 +1,4 @@
-"""An environment of one turn, whose prompts are given."""
+"""An environment of one turn, whose initial observations (`openings`) are given."""
 
 from envs import Env, Step
 

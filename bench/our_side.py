@@ -43,12 +43,12 @@ def _work(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def _main(job: cases.Job, out: str) -> None:
-    case, played = cases.CASES[job.case], list[Episode]()
-    play, updates = Player.play, Run.updates
+    case, episodes = cases.CASES[job.case], list[Episode]()
+    roll_out, updates = Player.play, Run.updates
 
-    def play_and_reward(*arguments: Any) -> list[list[Episode]]:
-        played[:] = flatten(groups := play(*arguments))
-        for member, episode in enumerate(played):
+    def roll_out_and_reward(*arguments: Any) -> list[list[Episode]]:
+        episodes[:] = flatten(groups := roll_out(*arguments))
+        for member, episode in enumerate(episodes):
             episode.success = bool(cases.reward(member))
         return groups
 
@@ -56,10 +56,10 @@ def _main(job: cases.Job, out: str) -> None:
         for update in updates(run):
             _CLOCK.start()
             yield update
-            _CLOCK.stop(lambda: _work(played))
+            _CLOCK.stop(lambda: _work(episodes))
 
     for owner, name, stand_in in [
-        (Player, "play", play_and_reward),
+        (Player, "play", roll_out_and_reward),
         (Run, "updates", timed_updates),
         (Run, "tasks", lambda _, update: job.tasks[update - 1]),
     ]:

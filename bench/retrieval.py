@@ -20,14 +20,14 @@ def main() -> None:
     tiers = ("tip", "skill", "tool", "trajectory")
     stored = [Record(tiers[id % 4], f"key {id}", id=id) for id in range(1, given.records + 1)]
     memory = Memory(lambda texts: F.normalize(torch.randn(len(texts), given.width)), stored)
-    for wave in (1, 30):
+    for batch_size in (1, 30):
         times = []
         for repeat in range(21):
-            memory.add(Record("tip", f"new {wave} {repeat}"))
+            memory.add(Record("tip", f"new {batch_size} {repeat}"))
             started = time.perf_counter()
-            memory.nearest(["a query"] * wave, 3, 0.0, by_tier=True)
-            times.append(1000 * (time.perf_counter() - started) / wave)
-        print(f"a wave of {wave}: {median(times[1:]):.1f} ms a query (at most {max(times[1:]):.1f})")
+            memory.nearest(["a query"] * batch_size, 3, 0.0, by_tier=True)
+            times.append(1000 * (time.perf_counter() - started) / batch_size)
+        print(f"a batch of {batch_size}: {median(times[1:]):.1f} ms a query (at most {max(times[1:]):.1f})")
     if given.embedder:
         embed, times = embedder(given.embedder), []
         for _ in range(21):

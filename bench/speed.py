@@ -45,9 +45,9 @@ def _job(name: str, precision: Literal["bf16", "fp32"], updates: int) -> cases.J
     env, count = make("alfworld", cases.ENV_ARGS), cases.CASES[name].tasks
     games = sorted(env.splits()["seen"])
     tasks = random.Random(0).sample(games, len(games))[: count * (_WARM_UP + updates)]
-    openings = {task: first_message("", env.instructions, env.reset(task)) for task in tasks}
+    prompts = {task: first_message("", env.instructions, env.reset(task)) for task in tasks}
     env.close()
-    return cases.Job(name, precision, [tasks[i : i + count] for i in range(0, len(tasks), count)], openings, {})
+    return cases.Job(name, precision, [tasks[i : i + count] for i in range(0, len(tasks), count)], prompts, {})
 
 
 @contextmanager

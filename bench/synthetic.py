@@ -46,28 +46,28 @@ def save_model(folder: str, config: Any) -> None:
 
 
 def episodes(tasks: int, group_size: int, turns: int, history: int | None = None) -> list[Episode]:
-    """Like ALFWorld's: about 450 tokens to open, 50 in a reply and 60 in an observation. `None` keeps all turns."""
-    rng, played = random.Random(0), []
+    """Like ALFWorld's: about 450 tokens at first, 50 in a reply and 60 in an observation. `None` keeps all turns."""
+    rng, made = random.Random(0), []
 
     def tokens(mean: int) -> list[int]:
         return rng.choices(range(1000), k=rng.randint(mean // 2, mean * 3 // 2))
 
     instructions = tokens(200)
-    for opening in [instructions + tokens(250) for _ in range(tasks)]:
+    for first_prompt in [instructions + tokens(250) for _ in range(tasks)]:
         for _ in range(group_size):
-            played.append(episode := Episode(""))
+            made.append(episode := Episode(""))
             past: list[tuple[list[int], list[int]]] = []  # replies and observations
             for turn in range(turns):
                 dropped = 0 if history is None else max(turn - history, 0)
-                prompt = opening + (past[dropped - 1][1] if dropped else [])
+                prompt = first_prompt + (past[dropped - 1][1] if dropped else [])
                 prompt += [token for reply, observation in past[dropped:] for token in reply + observation]
                 past.append((tokens(50), tokens(60)))
                 episode.turns.append(Turn(prompt, past[-1][0], []))
-    return played
+    return made
 
 
 def distinct_spans(played: list[Episode]) -> list[range]:
-    """The depths of all tokens that must be computed, if each prefix is computed once."""
+    """The depths of all tokens that must be computed, if each prefix of the episodes `played` is computed once."""
     sequences = sorted(turn.prompt + turn.reply[:-1] for turn in turns_of(played))
     return [range(shared_length(before, tokens), len(tokens)) for before, tokens in pairwise([[], *sequences])]
 

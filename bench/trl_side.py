@@ -51,7 +51,7 @@ class _Timer(TrainerCallback):
         }
 
 
-def _play(tasks: list[str], trainer: Any, pool: Pool, job: cases.Job) -> dict[str, Any]:
+def _roll_out(tasks: list[str], trainer: Any, pool: Pool, job: cases.Job) -> dict[str, Any]:
     """TRL's `rollout_func`. Like its own loop for tools, it samples each turn with `_generate_single_turn`.
 
     That loop needs a model and a template that can call tools, which SmolLM2-135M is not. A growing chat is one row,
@@ -62,7 +62,7 @@ def _play(tasks: list[str], trainer: Any, pool: Pool, job: cases.Job) -> dict[st
     for reset in [pool.call(slot, "reset", task) for slot, task in enumerate(tasks)]:
         reset.result()
 
-    def opening(text: str) -> list[int]:
+    def first_prompt(text: str) -> list[int]:
         return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
             "input_ids"
         ]
@@ -70,7 +70,7 @@ def _play(tasks: list[str], trainer: Any, pool: Pool, job: cases.Job) -> dict[st
     def prompt(task: str, turns: list[tuple[list[int], list[int], str]]) -> list[int]:
         dropped = 0 if case.history == "all" else max(len(turns) - case.history, 0)
         summary = f"\n\nTurns since then, not shown: {dropped}. They led to this:\n" if dropped else ""
-        ids = opening(job.openings[task] + summary + (turns[dropped - 1][2] if dropped else ""))
+        ids = first_prompt(job.openings[task] + summary + (turns[dropped - 1][2] if dropped else ""))
         for _, reply, observation in turns[dropped:]:
             end = "" if reply[-1] == tokenizer.eos_token_id else tokenizer.eos_token
             ids += reply + tokenizer.encode(
@@ -134,7 +134,7 @@ def _main(job: cases.Job, out: str) -> None:
         trainer = trl.GRPOTrainer(
             **shared,
             reward_funcs=_rewards,
-            rollout_func=(lambda tasks, trainer: _play(tasks, trainer, pool, job)) if case.turns > 1 else None,
+            rollout_func=(lambda tasks, trainer: _roll_out(tasks, trainer, pool, job)) if case.turns > 1 else None,
             args=trl.GRPOConfig(**settings, num_generations=rows_a_task, loss_type="grpo", beta=0.0),
             train_dataset=Dataset.from_dict({"prompt": tasks if case.turns > 1 else chats}),
         )

@@ -101,12 +101,12 @@ def main() -> None:
         folder = Path(name)
         os.environ.update(WEBSHOP_DATA=name, XDG_CACHE_HOME=name)
         _in_new_process(_write_shop, folder, count)
-        figures = {"data, MB": sum(path.stat().st_size for path in folder.glob("*.json")) / 2**20}
-        figures |= _in_new_process(_build)
-        figures["index on disk, MB"] = sum(path.stat().st_size for path in folder.glob("cleanopd/*/*/*")) / 2**20
-        figures |= _in_new_process(_serve)
+        metrics = {"data, MB": sum(path.stat().st_size for path in folder.glob("*.json")) / 2**20}
+        metrics |= _in_new_process(_build)
+        metrics["index on disk, MB"] = sum(path.stat().st_size for path in folder.glob("cleanopd/*/*/*")) / 2**20
+        metrics |= _in_new_process(_serve)
     print(f"| | {count:,} products, measured | {_FULL:,}, linear extrapolation |\n|---|---|---|")
-    for label, value in figures.items():
+    for label, value in metrics.items():
         print(f"| {label} | {value:,.1f} | {value * _FULL / count:,.0f} |")
 
 

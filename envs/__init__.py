@@ -20,7 +20,7 @@ _BUILT_IN = dict(sorted((name, f"{folder}.{name}") for folder, names in _FOLDERS
 
 
 class UsageError(Exception):
-    """Bad input. The message names the cause and the mend, and scripts print it without a traceback."""
+    """Bad input. The message names the cause and the fix, and scripts print it without a traceback."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Step:
 
 
 class Env(ABC):
-    """A text world that plays one episode at a time and is reused for many.
+    """A text world that runs one episode at a time and is reused for many.
 
     `--env_args` goes to the constructor. The same task and actions must always give the same observations.
     """
 
-    instructions: str = ""  # stands before the first observation
+    instructions: str = ""  # is prepended to the first observation
     max_turns: int = 20  # the caller enforces it, and `--max_turns` overrides it
     isolated: bool = False  # True runs it in worker processes: for slow or thread-unsafe simulators
     context: int = 0  # tokens that its prompts need: the default of `--max_context` is raised to this
@@ -65,7 +65,7 @@ class Env(ABC):
         return (tagged[-1] if tagged else reply.rpartition("</think>")[2]).strip()
 
     def reply(self, action: str) -> str:
-        """An action as the instructions ask for it to be written. Cloning the expert trains on this."""
+        """An action as the instructions ask for it to be written. SFT on the expert's episodes trains on this."""
         return action
 
     def task_type(self, task: str) -> str:
@@ -73,7 +73,7 @@ class Env(ABC):
         return "all"
 
     def goal(self, task: str, opening: str) -> str:
-        """The part of a first observation that says what is wanted. A memory is searched with it."""
+        """The part of `opening`, the initial observation, that says what is wanted. A memory is searched with it."""
         return opening
 
     def expert(self) -> str | None:

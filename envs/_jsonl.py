@@ -64,6 +64,6 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key.strip().lower() in fields and fields[key.strip().lower()] != value:
-            raise ValueError(f'"{key}" stands twice, in some letter case. Keep one.')
+            raise ValueError(f'"{key}" appears twice, in some letter case. Keep one.')
         fields[key.strip().lower()] = value
     return fields

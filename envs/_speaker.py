@@ -89,28 +89,28 @@ def _write_once(path: Path, text: str) -> None:
 
 
 def _ask_endpoint(model: str, url: str, messages: Messages) -> str:
-    """A fault of the endpoint is a `UsageError`, which ends the run. One of this conversation alone is not."""
+    """An error of the endpoint is a `UsageError`, which ends the run. One of this conversation alone is not."""
     import openai
 
     client = _client(url)
-    options, mend = {"temperature": 0}, "Check the URL, the model's name and OPENAI_API_KEY."
-    fault: Exception
+    options, fix = {"temperature": 0}, "Check the URL, the model's name and OPENAI_API_KEY."
+    failure: Exception
     for _ in range(_TRIES):
         try:
             answer = client.chat.completions.create(model=model, messages=messages, **options)
             if reply := _without_reasoning(answer.choices[0].message.content or ""):
                 return reply
-            fault = RuntimeError(f"The replies of {model} at {url} are empty.")
+            failure = RuntimeError(f"The replies of {model} at {url} are empty.")
         except openai.BadRequestError as error:
-            fault = RuntimeError(f"{url} refused a conversation: {str(error)[:300]}")
+            failure = RuntimeError(f"{url} refused a conversation: {str(error)[:300]}")
             if not (options and "temperature" in str(error)):
                 break
             options = {}  # some reasoning models accept only their default
         except openai.OpenAIError as error:
-            raise UsageError(f"{url} failed: {str(error)[:300]}\n{mend}") from None
+            raise UsageError(f"{url} failed: {str(error)[:300]}\n{fix}") from None
         except (ValueError, AttributeError, LookupError, TypeError):  # the client does not check what it is sent
-            fault = UsageError(f"The replies of {url} are not chat completions.\n{mend}")
-    raise fault
+            failure = UsageError(f"The replies of {url} are not chat completions.\n{fix}")
+    raise failure
 
 
 @cache
@@ -153,8 +153,8 @@ def _load(name: str) -> tuple[Any, Any]:
         model = AutoModelForCausalLM.from_pretrained(name, dtype="auto", trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, SafetensorError) as error:
-        mend = "Give a hub id that you can reach or a model's folder. A served model needs its URL."
-        raise UsageError(f"Cannot load the model {name}: {str(error).strip().splitlines()[0]}\n{mend}") from None
+        fix = "Give a hub id that you can reach or a model's folder. A served model needs its URL."
+        raise UsageError(f"Cannot load the model {name}: {str(error).strip().splitlines()[0]}\n{fix}") from None
     if not tokenizer.chat_template:
         raise UsageError(f"{name} has no chat template. Use its chat or instruct version.")
     stop = model.generation_config.eos_token_id or tokenizer.eos_token_id

@@ -23,7 +23,7 @@ import numpy as np
 from envs import UsageError
 
 _FORMAT = 1  # raise it whenever an index would come out differently
-_DOWNLOADS = {  # the makers' files on Google Drive
+_DOWNLOADS = {  # the authors' files on Google Drive
     "items_shuffle_1000.json": "1EgHdxQ_YxqIQlvvq5iKlCrkEKR6-j0Ib",
     "items_ins_v2_1000.json": "1IduG0xl544V_A_jv3tHXC0kyFi7PnyBu",
     "items_shuffle.json": "1A2whVgOO0euk5O13n2iYDM0bQRkkRduB",
@@ -49,7 +49,7 @@ class Product:
     prices: list[float]  # one, or the ends of a range
     options: dict[str, list[str]]
     category: str
-    query: str  # the search that the makers found it with
+    query: str  # the search that the authors found it with
     path: list[str]  # of categories, from broad to narrow
     attributes: list[str]
     synthetic: tuple[str, list[str]] | None  # an instruction and its attributes
@@ -82,7 +82,7 @@ class Catalog:
         self._searcher = _webshop_search.Searcher(folder)
         self._products = _webshop_search.read_only(folder / "products.sqlite")
         self._asins = np.load(folder / "asins.npy", mmap_mode="r")
-        # By whether they are human: for each goal in the makers' order, its product and its place among that one's.
+        # By whether they are human: for each goal in the upstream order, its product and its place among that one's.
         self.goals = {human: np.load(folder / f"goals_{human:d}.npy", mmap_mode="r") for human in (False, True)}
         self.search(self.product(0).title)  # SQLite notices damage only when it reads
 
@@ -184,12 +184,12 @@ def _build(files: Files, folder: Path) -> None:
         rows = np.repeat(np.arange(len(counts)), counts)
         places = np.arange(len(rows)) - np.searchsorted(rows, rows)
         order = array("i", range(len(rows)))
-        random.Random(233).shuffle(order)  # the makers' seed, so a goal has the number that they give it
+        random.Random(233).shuffle(order)  # the upstream seed, so a goal has the same number as there
         np.save(folder / f"goals_{human:d}.npy", np.stack([rows, places], axis=1).astype(np.int32)[np.asarray(order)])
 
 
 def _products(files: Files) -> Iterator[tuple[Product, str]]:
-    """The products that the makers' loader keeps, in its order, each with the text that search reads."""
+    """The products that the upstream loader keeps, in its order, each with the text that search reads."""
     attributes, human, seen = _by_asin(files.attributes), _by_asin(files.human), set()
     for number, raw in enumerate(_stream(files.products), 1):
         try:
@@ -252,7 +252,7 @@ def _by_asin(path: Path) -> dict[str, Any]:
 
 
 def _stream(path: Path) -> Iterator[Any]:
-    """The objects of a JSON list, one at a time. Streaming libraries refuse the NaN that the makers' loader takes."""
+    """The objects of a JSON list, one at a time. Streaming libraries refuse the NaN that the upstream loader takes."""
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
     try:
         with path.open(encoding="utf-8-sig") as file:

@@ -1,4 +1,4 @@
-"""WebShop's search. The makers run Lucene on a JVM; this follows its analysis of English and its BM25, on bm25s."""
+"""WebShop's search. Upstream runs Lucene on a JVM; this follows its analysis of English and its BM25, on bm25s."""
 
 import sqlite3
 from array import array

@@ -1,8 +1,8 @@
-"""ALFWorld: household tasks in text, played on the makers' engine, grammar and expert.
+"""ALFWorld: household tasks in text, run on the upstream engine, grammar and expert.
 
-Their `PddlEnv` translates a game four times before the first move, and runs a parser for every admissible command of
-every step. `_Game` drives the same parts without the repeats, and the tests check that the transcripts are equal.
-The makers' packages are imported where they are used, so that a process that never plays never loads them.
+Upstream's `PddlEnv` translates a game four times before the first move, and runs a parser for every admissible command
+of every step. `_Game` drives the same parts without the repeats, and the tests check that the transcripts are equal.
+The upstream packages are imported where they are used, so that a process that runs no episode never loads them.
 """
 
 import importlib.util
@@ -107,8 +107,8 @@ class Alfworld(Env):
         return f"{self._observation()}\n{_ASK_REASONING if self._reasoning else _ASK_BARE}"
 
     def step(self, action: str) -> Step:
-        valid = self._game.play(" ".join(action.lower().split()))
-        return Step(self._observation(), done=self._game.won, success=self._game.won, valid=valid)
+        valid = self._game.act(" ".join(action.lower().split()))
+        return Step(self._observation(), done=self._game.solved, success=self._game.solved, valid=valid)
 
     def reply(self, action: str) -> str:
         return f"<think>My next step: {action}.</think>\n<action>{action}</action>" if self._reasoning else action
@@ -138,7 +138,7 @@ class Alfworld(Env):
 
 
 class _Game:
-    """One episode on the makers' engine."""
+    """One episode on the upstream engine."""
 
     def __init__(self, path: Path, library: Any):
         from alfworld.agents.utils.misc import Demangler
@@ -147,7 +147,7 @@ class _Game:
         from textworld.generator.game import EntityInfo
 
         if len(facts) > _KEPT_FACTS:
-            facts.clear()  # they are compared by value, so games in play do not notice
+            facts.clear()  # they are compared by value, so running games do not notice
         data = json.loads(path.read_text())
         # The grammars of two games differ only in the goal sentence. Without it, one parse serves them all.
         before, goal, after = re.split(r'("Your task is to: .*")', data["grammar"])
@@ -160,10 +160,10 @@ class _Game:
         for entity in self.entities.values():
             entity.name, entity.indefinite = demangler.demangle_alfred_name(entity.id), "a"
         self.path, self.turn, self.last_command = path, 0, ""
-        self.opening = self.feedback = self._describe("#look.feedback#", {}) + "\n\n" + json.loads(goal)
+        self.initial_observation = self.feedback = self._describe("#look.feedback#", {}) + "\n\n" + json.loads(goal)
         self._refresh()
 
-    def play(self, command: str) -> bool:
+    def act(self, command: str) -> bool:
         """Carry out a command if it is admissible, and say whether it was."""
         self.turn, self.last_command = self.turn + 1, command
         if (action := self.actions.get(command)) is None:
@@ -175,7 +175,7 @@ class _Game:
         return True
 
     def _refresh(self) -> None:
-        self.won: bool = self.state.check_goal()
+        self.solved: bool = self.state.check_goal()
         self.actions: dict[str, Any] = {}
         for action in self.state.all_applicable_actions():
             # Only this template needs the grammar, and it always comes to the name of the place.
@@ -193,7 +193,7 @@ class _Game:
 
 
 class _Expert:
-    """The makers' handcoded expert, following one game. It searches the room as a player must."""
+    """The upstream handcoded expert, following one game. It searches the room as a player must."""
 
     def __init__(self, game: _Game):
         from alfworld.agents.expert import HandCodedTWAgent
@@ -201,8 +201,8 @@ class _Expert:
         self._game, self._random = game, random.Random(0)
         self._agent = HandCodedTWAgent(max_steps=200)
         self._agent.reset(str(game.path))
-        self._agent.observe("Welcome. " + game.opening)  # it knows the list of places by this word
-        # The makers' wrapper always opens with `look`. That shows nothing new, and a clone of it would forbid its
+        self._agent.observe("Welcome. " + game.initial_observation)  # it knows the list of places by this word
+        # The upstream wrapper always opens with `look`. That shows nothing new, and SFT on it would forbid the
         # student every useful first command, so here the agent is asked from the start.
         self._advice: dict[int, str | None] = {}  # by turn, since asking the agent changes it
 
@@ -221,21 +221,22 @@ class _Expert:
             for fact in game.state.facts
             if fact.name in ("holds", "inreceptacle", "isclean", "ishot", "iscool")  # it reads no others
         )
-        feedback = game.feedback if game.turn else "You see nothing."  # it would take the opening's places for objects
+        # It would take the places in the initial observation for objects.
+        feedback = game.feedback if game.turn else "You see nothing."
         view = {"feedback": feedback, "facts": facts, "admissible_commands": sorted(game.actions)}
         # It still waits for the older word "put" to learn that its hands are free, which it needs for a second object.
         last_command = re.sub("^move ", "put ", game.last_command)
         try:
             with patch.object(handcoded_expert, "random", self._random):
-                command = self._agent.act(view, 0, game.won, last_command)
+                command = self._agent.act(view, 0, game.solved, last_command)
         except (HandCodedAgentFailed, HandCodedAgentTimeout, IndexError):  # IndexError: nothing is left to try
             return None
-        return command if command in game.actions else "look"  # as in the makers' wrapper
+        return command if command in game.actions else "look"  # as in the upstream wrapper
 
 
 @cache
 def _tasks(root: Path, folder: str) -> list[str]:
-    """The games that the makers' loader keeps: solvable, of the six types, and with nothing to slice."""
+    """The games that the upstream loader keeps: solvable, of the six types, and with nothing to slice."""
     return sorted(
         path.parent.relative_to(root).as_posix()
         for path in (root / folder).glob("*/*/game.tw-pddl")

@@ -1,7 +1,7 @@
 """AMA-Bench: questions on the recorded runs of other agents. For evaluation only.
 
 Each question is a task of one turn. A run can be far longer than a context, so its middle is left out, as in the
-makers' long-context baseline. The agent is told of the gap, and the user of how much is lost.
+authors' long-context baseline. The agent is told of the gap, and the user of how much is lost.
 """
 
 import sys

@@ -19,11 +19,11 @@ _ODD_ACTIONS = ["", " ", "xyzzy", "go " * 500, "\n\t\x00", "é漢🙂", "{0} %s 
 
 @dataclass
 class _Transcript:
-    opening: str
+    initial_observation: str
     actions: list[str]
     steps: list[Step]
 
-    def won(self) -> bool:
+    def succeeded(self) -> bool:
         return any(step.success for step in self.steps)
 
 
@@ -43,26 +43,30 @@ def check(name: str, env_args: dict[str, object], tasks_per_split: int) -> bool:
         tasks = [t for ids in splits.values() for t in random.Random(0).sample(ids, min(tasks_per_split, len(ids)))]
 
         started = time.perf_counter()
-        expert = [_play(env, task, lambda _: _advice(env)) for task in tasks] if provides(env, "expert") else []
+        expert = [_roll_out(env, task, lambda _: _advice(env)) for task in tasks] if provides(env, "expert") else []
         seconds = time.perf_counter() - started
         if expert:
-            lost = [task for task, transcript in zip(tasks, expert, strict=True) if not transcript.won()]
-            text = f"the expert wins {len(tasks) - len(lost)} of {len(tasks)} tasks (80% are needed)"
-            report(len(lost) <= 0.2 * len(tasks), text + (f"; it loses {lost[:3]}" if lost else ""))
+            failed = [task for task, transcript in zip(tasks, expert, strict=True) if not transcript.succeeded()]
+            text = f"the expert solves {len(tasks) - len(failed)} of {len(tasks)} tasks (80% are needed)"
+            report(len(failed) <= 0.2 * len(tasks), text + (f"; it fails at {failed[:3]}" if failed else ""))
 
-        idle = [_play(env, task, lambda _: "") for task in tasks]
-        report(not any(map(_Transcript.won, idle)), f"doing nothing wins {sum(map(_Transcript.won, idle))} tasks")
-        odd = [_play(env, task, partial(_odd_action, number)) for number, task in enumerate(tasks)]
+        idle = [_roll_out(env, task, lambda _: "") for task in tasks]
         report(
-            not any(map(_Transcript.won, odd)), f"odd text is survived, and wins {sum(map(_Transcript.won, odd))} tasks"
+            not any(map(_Transcript.succeeded, idle)),
+            f"doing nothing solves {sum(map(_Transcript.succeeded, idle))} tasks",
+        )
+        odd = [_roll_out(env, task, partial(_odd_action, number)) for number, task in enumerate(tasks)]
+        report(
+            not any(map(_Transcript.succeeded, odd)),
+            f"odd text is survived, and solves {sum(map(_Transcript.succeeded, odd))} tasks",
         )
         if not expert:
             seconds = time.perf_counter() - started
 
         # In another process and in another order, which shows up hash seeds and state that outlives a reset.
-        played = list(zip(tasks, expert or odd, strict=True))
+        rollouts = list(zip(tasks, expert or odd, strict=True))
         differing = [
-            task for task, transcript in reversed(played) if _replay(elsewhere, task, transcript) != transcript
+            task for task, transcript in reversed(rollouts) if _replay(elsewhere, task, transcript) != transcript
         ]
         report(not differing, f"replays that differ: {differing[:3] or 'none'}")
         if provides(env, "skills"):
@@ -84,7 +88,7 @@ def _advice(env: Env) -> str | None:
     return None if action is None else env.parse(env.reply(action))
 
 
-def _play(env: Env, task: str, act: Callable[[int], str | None]) -> _Transcript:
+def _roll_out(env: Env, task: str, act: Callable[[int], str | None]) -> _Transcript:
     transcript = _Transcript(env.reset(task), [], [])
     for turn in range(env.max_turns):
         if (action := act(turn)) is None:
@@ -98,15 +102,17 @@ def _play(env: Env, task: str, act: Callable[[int], str | None]) -> _Transcript:
 
 
 def _replay(pool: Pool, task: str, transcript: _Transcript) -> _Transcript:
-    opening = pool.call(0, "reset", task).result()
-    return _Transcript(opening, transcript.actions, [pool.call(0, "step", a).result() for a in transcript.actions])
+    initial_observation = pool.call(0, "reset", task).result()
+    return _Transcript(
+        initial_observation, transcript.actions, [pool.call(0, "step", a).result() for a in transcript.actions]
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m envs.check", description=__doc__)
     parser.add_argument("name", help="a shipped environment, or the path of a Python file")
     parser.add_argument("--env_args", type=json.loads, default={}, help="JSON for the environment's constructor")
-    parser.add_argument("--tasks", type=int, default=10, help="how many tasks of each split to play")
+    parser.add_argument("--tasks", type=int, default=10, help="how many tasks of each split to roll out")
     arguments = parser.parse_args()
     if arguments.tasks < 1 or not isinstance(arguments.env_args, dict):
         parser.error("--tasks must be at least 1, and --env_args a JSON object")

@@ -8,7 +8,7 @@
 
 Three kinds of fact are never stated, and are fixed by the world's number: where each thing lies, which machine does
 each job, and where each thing belongs. So there is something to discover, to tell in a hint and to remember. Only
-`mistakes` wrong commands are forgiven, so guessing rarely wins. A held-out chore is a new combination of facts that
+`mistakes` wrong commands are forgiven, so guessing rarely succeeds. A held-out chore is a new combination of facts that
 training chores need too.
 """
 
@@ -22,7 +22,7 @@ PLACES = ("bag", "barrel", "basket", "box", "bucket", "cellar", "chest", "closet
 MACHINES = ("red machine", "blue machine", "green machine", "white machine")
 JOBS = ("wash", "dry", "warm", "cool")
 _JOB_LISTS = ((), *((job,) for job in JOBS), ("wash", "dry"), ("wash", "cool"), ("dry", "warm"))
-_FAMILIES = ("tidy", "one_job", "two_jobs")  # won in 2, 3 and 4 commands
+_FAMILIES = ("tidy", "one_job", "two_jobs")  # solved in 2, 3 and 4 commands
 _COMMAND = re.compile(r"(\w+) (\w+) (from|in|into) (.+)")  # once the articles are gone
 
 
@@ -81,8 +81,10 @@ class Chores(Env):
         else:
             answers = {"take": "It is not there.", "put": "It does not belong there."}
             answer = answers.get(command[0], "That machine cannot do it.")
-        lost = self._mistakes > self._forgiven
-        return Step(answer + " That was one mistake too many." * lost, lost, valid=command is not None, mistake=True)
+        failed = self._mistakes > self._forgiven
+        if failed:
+            answer += " That was one mistake too many."
+        return Step(answer, done=failed, valid=command is not None, mistake=True)
 
     def expert(self) -> str:
         """Knows the hidden facts, and goes on from any state."""
@@ -93,7 +95,7 @@ class Chores(Env):
         return " ".join(f"You can {command}." for command in self.solution(task))
 
     def solution(self, task: str) -> list[str]:
-        """The commands that win with no mistake."""
+        """The commands that succeed with no mistake."""
         *jobs, thing = task.split()
         return [
             f"take the {thing} from the {self._lies_in[thing]}",

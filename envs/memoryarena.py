@@ -52,7 +52,7 @@ class MemoryArena(Env):
         return f"Paper: {self._chain[0].paper}\n\n{self._ask()}"
 
     def step(self, action: str) -> Step:
-        """As with the makers, verdicts are not shown, the last answer decides, and the score is the share right."""
+        """As upstream, verdicts are not shown, the last answer decides, and the score is the share right."""
         question = self._chain[self._asked]
         right = _judge.is_right(self._judge, _RULE, question.paper, question.text, question.answer, action)
         self._asked, self._right = self._asked + 1, self._right + right

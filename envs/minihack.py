@@ -1,7 +1,7 @@
 """MiniHack: small NetHack levels, drawn as text. The goal is always the staircase down.
 
-Two traps in the makers' interface: `reset(seed=...)` does not fix the level, and a time-out or a death ends an
-episode just as a win does. So the game's own generators are seeded, and only its verdict counts as success.
+Two traps in the upstream interface: `reset(seed=...)` does not fix the level, and a time-out or a death ends an
+episode just as a success does. So the game's own generators are seeded, and only its verdict counts as success.
 """
 
 import importlib.util
@@ -14,9 +14,9 @@ from typing import Any
 from unittest.mock import patch
 
 from envs import Env, Step, UsageError, require_packages
-from envs._minihack_expert import _MOVES, _around, _Cell, _Expert
+from envs._minihack_expert import MOVES, Cell, Expert, around
 
-_TURNS = {  # by the makers' names, without "MiniHack-" and "-v0"
+_TURNS = {  # by the upstream names, without "MiniHack-" and "-v0"
     "Room-5x5": 80,
     "Room-Random-5x5": 80,
     "Room-Dark-5x5": 80,
@@ -33,8 +33,8 @@ _TURNS = {  # by the makers' names, without "MiniHack-" and "-v0"
 }
 _DEFAULT_LEVELS = ("Room-Random-5x5", "MazeWalk-9x9", "KeyRoom-S5", "River-Narrow")
 _SEEDS = {"train": range(1000), "test": range(1000, 1050)}
-_ACTIONS = [*_MOVES, "pickup", "apply"]  # in the game's order. Only KeyRoom has the last two
-_SHORT = dict(zip(["n", "e", "s", "w", "ne", "se", "sw", "nw"], _MOVES, strict=True))
+_ACTIONS = [*MOVES, "pickup", "apply"]  # in the game's order. Only KeyRoom has the last two
+_SHORT = dict(zip(["n", "e", "s", "w", "ne", "se", "sw", "nw"], MOVES, strict=True))
 _SIGNS = {
     ".": "floor",
     ">": "staircase down",
@@ -51,7 +51,7 @@ _SIGNS = {
 _INSTRUCTIONS = (
     "Play a small level of NetHack, one command a turn. You see a map with north at the top. Signs: @ you, . floor, "
     "> staircase down, < staircase up, - and | wall, + locked door, ' open door, ( key, ` boulder, } water, ? rock or "
-    f"not seen yet. Commands: {', '.join(_MOVES)}, and where there is a key also pickup and apply."
+    f"not seen yet. Commands: {', '.join(MOVES)}, and where there is a key also pickup and apply."
 )
 _GOALS = {
     "Room": "Your task is to cross the room to the staircase down.",
@@ -80,7 +80,7 @@ class MiniHack(Env):
     """`levels` names the levels to mix, and `reasoning` asks for think and action tags. A task is `LEVEL/SEED`."""
 
     instructions = _INSTRUCTIONS
-    isolated = True  # a fault in the game's C code would end the trainer
+    isolated = True  # a crash in the game's C code would end the trainer
 
     def __init__(self, levels: Sequence[str] = _DEFAULT_LEVELS, reasoning: bool = True):
         if not isinstance(reasoning, bool):
@@ -89,7 +89,7 @@ class MiniHack(Env):
             raise UsageError(f"--env_args: levels must list some of {', '.join(_TURNS)}, not {levels!r}.")
         require_packages("minihack", "minihack", "nle", "pkg_resources")
         packages = [spec.origin for name in ("minihack", "nle") if (spec := importlib.util.find_spec(name))]
-        # The makers' script that builds a level would fail unnoticed, and leave a whole game of NetHack in its place.
+        # The upstream script that builds a level would fail unnoticed, and leave a whole game of NetHack in its place.
         if spaced := [path for path in (tempfile.gettempdir(), *packages) if " " in str(path)]:
             raise UsageError(
                 f"MiniHack cannot use a path with a space: {spaced[0]}. Move TMPDIR or the virtual environment."
@@ -111,7 +111,7 @@ class MiniHack(Env):
             self._game, self._level = _new_game(level), level
         self._game.seed(seed, seed, reseed=False)
         self._look(self._game.reset()[0])
-        self._expert = _Expert()
+        self._expert = Expert()
         self._last = Step("")
         return f"{_GOALS[_family(level)]}\n{self._describe()}\n{_ASK_REASONING if self._reasoning else _ASK_BARE}"
 
@@ -125,14 +125,16 @@ class MiniHack(Env):
         before = (self._seen, self._has_key)
         view, _, done, _, info = self._game.step(commands.index(command))
         if done:  # the screen is blank by now
-            won = info["end_status"].name == "TASK_SUCCESSFUL"
-            self._last = Step("You reach the staircase down." if won else "The game is over.", done=True, success=won)
+            success = info["end_status"].name == "TASK_SUCCESSFUL"
+            self._last = Step(
+                "You reach the staircase down." if success else "The game is over.", done=True, success=success
+            )
             return self._last
         self._look(view)
         message, valid = _text(view["message"]), (self._seen, self._has_key) != before
         if not valid:
             self._expert.note_failure(self._here, command)
-        if command == "apply":  # the game's own message answers a further key press that the makers' wrapper sends
+        if command == "apply":  # the game's own message answers a further key press that the upstream wrapper sends
             message = "You unlock the door and open it." if valid else "You need the key, and a locked door beside you."
         return Step(f"{message}\n{self._describe()}".lstrip(), valid=valid)
 
@@ -165,7 +167,7 @@ class MiniHack(Env):
             signs[view["glyphs"] == GLYPH_CMAP_OFF + open_door] = ord("'")
         rows, columns = (signs != ord(" ")).nonzero()
         self._seen = {(x, y): chr(signs[y, x]) for x, y in zip(columns.tolist(), rows.tolist(), strict=True)}
-        self._here: _Cell = (int(view["blstats"][0]), int(view["blstats"][1]))
+        self._here: Cell = (int(view["blstats"][0]), int(view["blstats"][1]))
         self._has_key = b"Master Key" in view["inv_strs"].tobytes()
 
     def _describe(self) -> str:
@@ -175,7 +177,7 @@ class MiniHack(Env):
             for y in range(min(rows), max(rows) + 1)
         ]
         beside: dict[str, list[str]] = {}
-        for move, cell in zip(_MOVES, _around(self._here), strict=True):
+        for move, cell in zip(MOVES, around(self._here), strict=True):
             beside.setdefault(_SIGNS.get(self._seen.get(cell, "?"), "something"), []).append(move)
         lines.append("Beside you: " + "; ".join(f"{name} {', '.join(moves)}" for name, moves in beside.items()) + ".")
         return "\n".join([*lines, "You hold the key."] if self._has_key else lines)

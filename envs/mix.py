@@ -38,7 +38,7 @@ class Mix(Env):
         self.isolated = any(env.isolated for env in self.wrapped)
         self.max_turns = max(env.max_turns for env in self.wrapped)
         alike = len({env.instructions for env in self.wrapped}) == 1
-        self.instructions = self.wrapped[0].instructions if alike else ""  # otherwise they head each opening
+        self.instructions = self.wrapped[0].instructions if alike else ""  # otherwise `reset` prepends them
 
     def splits(self) -> dict[str, list[str]]:
         splits: dict[str, list[str]] = {}
@@ -61,7 +61,7 @@ class Mix(Env):
         return replace(step, done=True) if self._turns == self._env.max_turns else step
 
     def parse(self, reply: str) -> str:
-        """It is not told the task, so a part that reads replies in its own way does that in `step`."""
+        """It is not given the task, so a part that reads replies in its own way does that in `step`."""
         return super().parse(reply) if all(type(env).parse is Env.parse for env in self.wrapped) else reply
 
     def task_type(self, task: str) -> str:

@@ -1,7 +1,7 @@
 """Passcode: a control around any environment, for telling a hint that teaches from one that leaks the answer.
 
 Finishing the task reveals a key, and only the one key that the agent submits is scored. So a prompt that holds the key
-wins at once, though there is nothing in it to learn. The instructions do not say that the task itself goes unchecked.
+succeeds at once, though there is nothing in it to learn. The instructions do not say that the task goes unchecked.
 """
 
 import random

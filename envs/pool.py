@@ -21,7 +21,7 @@ _TIME_TO_CLOSE = 5  # seconds for a worker to release what it holds, before it i
 
 
 class EnvFault(RuntimeError):
-    """The environment raised, hung or died. That episode is lost, and its slot is ready for the next."""
+    """An environment error: it raised, hung or died. That episode is dropped, and its slot is ready for the next."""
 
 
 class Pool:
@@ -147,10 +147,10 @@ def _answer(instances: dict[int, Env], request: _Request) -> Any:
     except UsageError as error:
         return error
     except Exception:
-        fault = EnvFault(f"It raised:\n{traceback.format_exc()}")
+        failure = EnvFault(f"It raised:\n{traceback.format_exc()}")
     with suppress(Exception):  # it is broken, or was never made
         instances.pop(slot).close()
-    return fault
+    return failure
 
 
 def _serve(connection: Connection) -> None:

@@ -84,7 +84,7 @@ class Questions(Env):
         if not self._warned:
             self._warned, missing = True, sum(not other.hint for other in self._questions.values())
             print(
-                f"Warning: {missing} of {len(self._questions)} questions have no hint, so their answers stand in. "
+                f"Warning: {missing} of {len(self._questions)} questions have no hint, so their answers are used. "
                 "To give them none: --env_args '{\"answer_as_hint\": false}'",
                 file=sys.stderr,
             )

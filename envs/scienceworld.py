@@ -1,8 +1,8 @@
-"""ScienceWorld: school science experiments in a house of ten rooms, on the makers' simulator.
+"""ScienceWorld: school science experiments in a house of ten rooms, on the upstream simulator.
 
-Their wrapper starts a JVM for each episode in play, and lists every valid action after each step. Here all episodes
+Its wrapper starts a JVM for each running episode, and lists every valid action after each step. Here all episodes
 of a process share one JVM. The simulator keeps its random generator and its counter of objects in globals, so each
-episode has its own, which are put in place before it moves. The tests check that the transcripts equal the makers'.
+episode has its own, which are put in place before it moves. The tests check that the transcripts equal upstream's.
 """
 
 import importlib.util
@@ -19,7 +19,7 @@ from envs import Env, Step, UsageError, require_packages
 
 
 class _Topic(NamedTuple):
-    variations: dict[str, int]  # of each task type, in the makers' order. The last type is never trained on
+    variations: dict[str, int]  # of each task type, in the upstream order. The last type is never trained on
     skill: str
 
 
@@ -146,7 +146,7 @@ class ScienceWorld(Env):
     def splits(self) -> dict[str, list[str]]:
         splits: dict[str, list[str]] = {split: [] for split in _PER_TYPE}
         for kind, count in _VARIATIONS.items():
-            quarter = count // 4  # the makers train on the first two, and test on the fourth with the remainder
+            quarter = count // 4  # the authors train on the first two, and test on the fourth with the remainder
             trained = {"train": range(2 * quarter), "seen": range(3 * quarter, count)}
             for split, variations in ({"unseen": range(count)} if kind in _UNSEEN else trained).items():
                 order = random.Random(kind).sample(variations, len(variations))
@@ -157,10 +157,10 @@ class ScienceWorld(Env):
 
     def reset(self, task: str) -> str:
         self._task = _read(task)
-        _PLAYING.add(id(self))
+        _USERS.add(id(self))
         self._leave()
         self._world = _simulator().load(*self._task)
-        self._played: list[str] = []
+        self._commands: list[str] = []
         self._score = 0.0
         ask = _ASK_REASONING if self._reasoning else _ASK_BARE
         goal, room = self._world.interface.getTaskDescription(), self._world.step("look around")[0]
@@ -169,7 +169,7 @@ class ScienceWorld(Env):
     def step(self, action: str) -> Step:
         # No command has other characters or is longer, and not all of them can be sent to Java.
         command = re.sub("[^ -~]", "?", " ".join(action.lower().split())[:_LONGEST_ACTION])
-        self._played.append(command)
+        self._commands.append(command)
         text, score, over = self._world.step(command)
         self._score = score if score >= 0 else self._score  # a failure scores -1, but here keeps its credit
         return Step(
@@ -190,8 +190,8 @@ class ScienceWorld(Env):
         return opening.partition("\n")[0]
 
     def expert(self) -> str | None:
-        path, turn = _gold_path(*self._task), len(self._played)
-        on_path = [command.lower() for command in path[:turn]] == self._played
+        path, turn = _gold_path(*self._task), len(self._commands)
+        on_path = [command.lower() for command in path[:turn]] == self._commands
         return path[turn] if on_path and turn < len(path) else None
 
     def skills(self, task: str) -> str:
@@ -200,8 +200,8 @@ class ScienceWorld(Env):
 
     def close(self) -> None:
         self._leave()
-        _PLAYING.discard(id(self))
-        if not _PLAYING and _simulator.cache_info().currsize:
+        _USERS.discard(id(self))
+        if not _USERS and _simulator.cache_info().currsize:
             _simulator().close()
             _simulator.cache_clear()
 
@@ -241,8 +241,8 @@ class _Simulator:
         self._generator.setAccessible(True)
         self._new_generator = jvm.java.util.Random
 
-        # Gold paths search the house on a tour. The makers find one by brute force, in an order drawn at random, and
-        # keep it for later tasks, so that a path depends on the tasks before it. They get a fixed one instead.
+        # Gold paths search the house on a tour. Upstream finds one by brute force, in an order drawn at random, and
+        # keeps it for later tasks, so that a path depends on the tasks before it. Here the tour is fixed.
         rooms = _ROOMS.split(", ")
         for start in rooms:
             tour = self._gateway.new_array(jvm.String, len(rooms), 1)
@@ -261,7 +261,7 @@ class _Simulator:
         return world
 
     def solve(self, kind: str, variation: int) -> list[str]:
-        """The makers' gold path. Their solver plays the loader's latest world."""
+        """The upstream gold path. Its solver works on the loader's latest world."""
         self.load(kind, variation).close()
         maker = self._loader.taskMaker()
         path = list(maker.createGoldActions(kind, variation, self._loader)._1())
@@ -312,7 +312,7 @@ class _World:
 
 
 _simulator = cache(_Simulator)
-_PLAYING: set[int] = set()  # the instances that use the JVM. The last one to close ends it
+_USERS: set[int] = set()  # the instances that use the JVM. The last one to close ends it
 
 
 @cache

@@ -1,6 +1,6 @@
 """tau2-bench retail: serve an online shop's customer, whom a model plays, by the shop's policy and with its tools.
 
-The tools, the tasks and the database check are the makers'. The conversation is run here, since theirs needs a thread
+The tools, the tasks and the database check are upstream's. The conversation is run here, since there it needs a thread
 for each episode and cannot be replayed.
 """
 
@@ -18,9 +18,9 @@ from unittest.mock import patch
 from envs import Env, Step, UsageError, require_packages
 from envs._speaker import DEFAULT_MODEL, Speaker, verdict
 
-_MAX_ERRORS = 10  # the makers' limit
+_MAX_ERRORS = 10  # the upstream limit
 _MAX_ACTION, _MAX_TRANSCRIPT = 4_000, 100_000  # characters, so that no agent can overflow its customer's context
-_HANG_UP = re.compile("###(?:STOP|TRANSFER|OUT-OF-SCOPE)###")  # the makers' guidelines teach the customer these
+_HANG_UP = re.compile("###(?:STOP|TRANSFER|OUT-OF-SCOPE)###")  # the upstream guidelines teach the customer these
 _CALL = '{"name": "TOOL", "arguments": {"ARGUMENT": "VALUE"}}'
 _GREETING = "Hello, what can I do for you today?"
 _ROLE = (
@@ -56,7 +56,7 @@ class Tau2Retail(Env):
     """`customer` and `judge` are local models or, with their URLs, served ones. By default the customer also judges.
     `reasoning` asks for think and action tags."""
 
-    max_turns = 100  # the makers allow 200 messages, of which half are the agent's
+    max_turns = 100  # upstream allows 200 messages, of which half are the agent's
     context, whole_history = 16384, True
 
     def __init__(
@@ -107,8 +107,8 @@ class Tau2Retail(Env):
                 success = matches and all(map(self._judged_true, _assertions(self._task)))
                 return Step(observation, done=True, success=success, score=float(matches))
         self._errors += not valid
-        lost = self._errors >= _MAX_ERRORS or len(self._transcript) > _MAX_TRANSCRIPT
-        return Step(observation, done=lost, valid=valid, score=0.0)
+        failed = self._errors >= _MAX_ERRORS or len(self._transcript) > _MAX_TRANSCRIPT
+        return Step(observation, done=failed, valid=valid, score=0.0)
 
     def parse(self, reply: str) -> str:
         """Many models wrap a call in tags or a fence, whatever they are asked."""
@@ -130,8 +130,9 @@ class Tau2Retail(Env):
     def expert(self) -> str | None:
         """The reference calls, and then the facts that the judge looks for. It does not listen to the customer."""
         script = ["Please give me your email address, or your name and zip code.", *_reference(self._task)]
-        told = (re.match("Agent should (?:tell the user|provide) (?:that )?(.*)", a) for a in _assertions(self._task))
-        facts = "".join(f"Please note: {fact[1]} " for fact in told if fact)
+        pattern = "Agent should (?:tell the user|provide) (?:that )?(.*)"
+        required = (re.match(pattern, assertion) for assertion in _assertions(self._task))
+        facts = "".join(f"Please note: {fact[1]} " for fact in required if fact)
         facts = re.sub(r"\bthey\b", "you", re.sub(r"\btheir\b", "your", facts))
         script += [f"I have done all that our policy allows. {facts}Is that all?"]
         script += ["There is nothing more that I can do. Goodbye."] * 4
@@ -161,7 +162,7 @@ class Tau2Retail(Env):
 
 
 class _Benchmark:
-    """The makers' tasks, texts and database, which all episodes of a process share."""
+    """The upstream tasks, texts and database, which all episodes of a process share."""
 
     def __init__(self, retail: Any, data: Path) -> None:
         self._retail, shop = retail, retail.get_environment()
@@ -203,7 +204,7 @@ def _use_tool(shop: Any, text: str) -> tuple[str, bool]:
     name, arguments = call.get("name"), call.get("arguments", {})
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         return f"Error: write one call, as {_CALL}.", False
-    if name == "calculate" and "**" in str(arguments):  # the makers' tool would work on 9**9**9 for hours
+    if name == "calculate" and "**" in str(arguments):  # the upstream tool would work on 9**9**9 for hours
         return "Error: powers are not supported.", False
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # from `calculate`, about such as 2(3)
         answer = shop.get_response(ToolCall(id="", name=name, arguments=arguments))
@@ -223,12 +224,12 @@ def _assertions(task: Any) -> list[str]:
 def _reference_hash(benchmark: _Benchmark, task: str) -> str:
     shop = benchmark.new_shop()
     for call in _reference(benchmark.tasks[task]):
-        _use_tool(shop, call)  # some fail, and the makers pass over those too
+        _use_tool(shop, call)  # some fail, and upstream passes over those too
     return shop.get_db_hash()
 
 
 def _describe(tool: dict[str, Any]) -> str:
-    """All that the makers' schema says of a tool, in fewer tokens than its JSON."""
+    """All that the upstream schema says of a tool, in fewer tokens than its JSON."""
     lines = [f"{tool['name']}: {tool['description']}"]
     for name, schema in tool["parameters"]["properties"].items():
         kind = f"list of {schema['items']['type']}s" if "items" in schema else schema["type"]

@@ -1,6 +1,6 @@
-"""WebShop: find and buy the product that an instruction describes. Our own pages and reward over the makers' data.
+"""WebShop: find and buy the product that an instruction describes. Our own pages and reward over the upstream data.
 
-The makers render HTML with Flask and strip it to text again. Here a page is written straight from the state, which is
+Upstream renders HTML with Flask and strips it to text again. Here a page is written straight from the state, which is
 only a goal, a search, a page number, a product and the chosen options.
 """
 
@@ -43,7 +43,7 @@ _COMMAND = re.compile(r"(search|click)\[(.+)\]")
 _PAGE_SIZE = 10
 _CLOSE = 85  # two texts match if their similarity, out of 100, is above this
 _LONGEST_ACTION, _LONGEST_TEXT = 1000, 4000  # in characters; the text is a description or all the features
-_COLOURS = (  # the makers' list
+_COLOURS = (  # the upstream list
     "alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown burgundy camel camo "
     "caramel champagne charcoal cheetah chestnut chocolate christmas coffee cognac copper coral cranberry cream "
     "crystal dark denim eggplant elephant espresso fuchsia gold granite grape graphite grass gray green grey heather "
@@ -56,7 +56,7 @@ _COLOURS = (  # the makers' list
 
 class Webshop(Env):
     """`full` takes all products in place of the first 1,000, and `human_goals` the instructions that people wrote.
-    `split_by_product` keeps held-out products out of training, and `spacy_nouns` scores titles with the makers' tagger.
+    `split_by_product` keeps held-out products out of training, and `spacy_nouns` scores titles with upstream's tagger.
     `reasoning` asks for think and action tags, and `admissible` lists the possible clicks after each page."""
 
     instructions = _INSTRUCTIONS
@@ -110,7 +110,7 @@ class Webshop(Env):
         command = _COMMAND.match(action.strip().lower()) if len(action) <= _LONGEST_ACTION else None
         if command is None or (command[1] == "click" and command[2] not in self._labels()):
             return Step(self._observation(), valid=False, score=0.0)
-        if command[1] == "search":  # from any page, as in the makers' shop
+        if command[1] == "search":  # from any page, as in the upstream shop
             self._page, self._hits, self._number = "results", self._shop.search(command[2]), 1
         elif command[2] == "buy now":
             score = _score(self._goal, self._product, list(self._chosen.values()), self._nouns)
@@ -221,7 +221,7 @@ def _option_names(product: _catalog.Product) -> dict[str, str]:
 def _score(
     goal: _catalog.Goal, bought: _catalog.Product, chosen: list[str], nouns: Callable[[str], list[str]]
 ) -> float:
-    """The makers' reward: the share of the wishes that are met, times a factor for the kind of product."""
+    """The upstream reward: the share of the wishes that are met, times a factor for the kind of product."""
     texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
     met = [
         any(_similarity(has, wanted) > _CLOSE for has in bought.attributes) or any(wanted in text for text in texts)
@@ -248,7 +248,7 @@ def _option_matches(value: str, wanted: str | tuple[str, str]) -> bool:
 def _colour(option: str | tuple[str, str]) -> str:
     """The first colour in an option, or else all of it. A synthetic goal's pair of name and value holds a colour only
     if one of the two is that very word. So "navyblue" becomes "blue" when bought but not when wanted, and the two do
-    not match. That is a fault in the official reward, kept so that scores can be compared."""
+    not match. That is a bug in the official reward, kept so that scores can be compared."""
     return next((colour for colour in _COLOURS.split() if colour in option), str(option))
 
 

@@ -1,1 +1,1 @@
-"""The lab: two tiny models, the script that makes them, and the experiments behind every table."""
+"""The lab: the tiny models, the script that makes them, and the experiments behind every table."""

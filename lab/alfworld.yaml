@@ -1,5 +1,5 @@
 # python -m lab.reproduce alfworld. Each `run` follows `python -m`.
-# Training never evaluates. The arms named *_test then play each of the 274 held-out games once.
+# Training never evaluates. The arms named *_test then roll out each of the 274 held-out games once.
 title: SmolLM2-135M on ALFWorld
 by_task: true
 every_run: >
@@ -17,7 +17,7 @@ arms:
     run: baselines.grpo --student $start --max_env_steps 3000 --lr 2e-5 --tasks_per_update 2 --group_size 4
   grpo_test: {label: GRPO, run: baselines.grpo --student $grpo --updates 0 --eval_tasks 140}
 
-  teacher:  # the start, cloned further. Its steps are not in GATS's 3,000
+  teacher:  # the start, after more SFT. Its steps are not in GATS's 3,000
     run: baselines.sft --student $start --updates 20 --tasks_per_update 8 --minibatch_turns 10 --lr 1e-4 --score_tasks 32
   teacher_test: {label: GATS's teacher, run: baselines.grpo --student $teacher --updates 0 --eval_tasks 140}
   gats:

@@ -1,7 +1,7 @@
 """The table and figure of an experiment whose arms run once, and are paired by held-out task instead of by repeat.
 
 Another CPU rounds its way to other weights. So a run's `n` says which copy of the start it comes from, and runs are
-compared only within one copy.
+compared only within one copy. In a record, `wins` is the success rate of each task, by split.
 """
 
 from pathlib import Path
@@ -46,10 +46,11 @@ def _section(experiment: Experiment, runs: dict[str, Record]) -> list[str]:
     splits = [*dict.fromkeys(split for run in runs.values() for split in run["wins"])]
     rows: list[list[object]] = []
     for label, name, key in _rows(experiment, runs):
-        wins, trained = runs[name][key], runs[next(iter(experiment.needs(name)), name)]  # it evaluates its first need
-        rates = [f"{100 * fmean(wins[split].values()):.1f}" for split in splits]
+        successes = runs[name][key]
+        trained = runs[next(iter(experiment.needs(name)), name)]  # it evaluates its first need
+        rates = [f"{100 * fmean(successes[split].values()):.1f}" for split in splits]
         costs = [trained["updates"], f"{trained['env_steps']:,}", f"{trained['seconds'] / 60:.0f}"]
-        rows.append([label, shown([*_points(wins).values()], ".1f"), *rates, *costs])
+        rows.append([label, shown([*_points(successes).values()], ".1f"), *rates, *costs])
     header = ["arm", "success, % (95% interval)", *splits, "updates", "environment steps", "minutes"]
     lines = ["", markdown(header, rows)]
 
@@ -109,5 +110,5 @@ def _rows(experiment: Experiment, runs: dict[str, Record]) -> list[tuple[str, st
     return rows
 
 
-def _points(wins: dict[str, dict[str, float]]) -> dict[str, float]:
-    return {task: 100 * success for split in wins.values() for task, success in split.items()}
+def _points(successes: dict[str, dict[str, float]]) -> dict[str, float]:
+    return {task: 100 * success for split in successes.values() for task, success in split.items()}

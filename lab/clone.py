@@ -1,8 +1,8 @@
-"""The start of lab/alfworld.yaml: a clone of an environment's expert that has also met each method's hints.
+"""The start of lab/alfworld.yaml: SFT on an environment's expert, which also meets each method's hints.
 
 A small model makes nothing of a hint that it has not been trained to read. So this is baselines/sft.py, with three in
 five demonstrations under a hint in a method's own format. Some training tasks are held back. The run ends by
-measuring the clone on those, so that its length can be chosen without touching a held-out split.
+measuring the model on those, so that its length can be chosen without touching a held-out split.
 
     python -m lab.clone --config docs/configs/alfworld_cpu.yaml --max_turns 15
 """
@@ -24,14 +24,14 @@ _KINDS = ("none", "none", "skills", "actions", "memory")
 
 @dataclass
 class Config(Settings):
-    """Clone an environment's expert, with hints and without."""
+    """SFT on an environment's expert, with hints and without."""
 
     student: str = "SmolLM2-135M"  # a hub id, a folder, a run folder, or a short name
     updates: int = 24  # the learning rate falls linearly over them
-    tasks_per_update: int = 8  # episodes that the expert won
+    tasks_per_update: int = 8  # episodes in which the expert succeeded
     minibatch_turns: int = 10  # about this many turns in an optimiser step
     lr: float = 2e-4  # at the first update
-    held_back: int = 48  # training tasks that are measured, and not cloned
+    held_back: int = 48  # training tasks that are measured, and not trained on
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,7 +39,7 @@ class Config(Settings):
 
 
 def _hint(kind: str, env: Env, own: Episode, other: Episode) -> str:
-    """`other` is a win at any task of the same type. A memory may hold either, so it cannot be followed blindly."""
+    """`other` is a success at any task of the same type. A memory may hold either, so it cannot be followed blindly."""
     if kind == "skills":
         return env.skills(own.task)
     if kind == "actions":
@@ -57,17 +57,20 @@ def train(cfg: Config) -> None:
         env, tasks = run.env, run.sample_tasks("train", len(run.splits["train"]))
         require(provides(env, "expert") and provides(env, "skills"), f"{cfg.env} needs an expert and skills.")
         student, player = run.load()
-        wins = {episode.task: episode for episode in without_faults(player.demonstrate(tasks)) if episode.success}
-        held, cloned = tasks[: cfg.held_back], [task for task in tasks[cfg.held_back :] if task in wins]
-        require(cloned, "The expert won no task that is not held back. Raise --max_turns, or lower --held_back.")
-        ranks.say(f"The expert wins {len(wins)} of {len(tasks)} tasks, and {len(cloned)} of those are cloned.")
+        solved = {episode.task: episode for episode in without_faults(player.demonstrate(tasks)) if episode.success}
+        held, sft_tasks = tasks[: cfg.held_back], [task for task in tasks[cfg.held_back :] if task in solved]
+        require(sft_tasks, "The expert solved no task that is not held back. Raise --max_turns, or lower --held_back.")
+        ranks.say(
+            f"The expert solves {len(solved)} of {len(tasks)} tasks, and SFT trains on {len(sft_tasks)} of those."
+        )
 
         for update in run.updates():
             draw, episodes = random.Random(f"{cfg.seed}/{update}"), []
-            for task in run.tasks(update, cloned):
-                alike = [other for other in cloned if env.task_type(other) == env.task_type(task)]
+            for task in run.tasks(update, sft_tasks):
+                alike = [other for other in sft_tasks if env.task_type(other) == env.task_type(task)]
                 other = draw.choice([task, draw.choice(alike)])
-                episodes.append(player.retell(wins[task], _hint(draw.choice(_KINDS), env, wins[task], wins[other])))
+                hint = _hint(draw.choice(_KINDS), env, solved[task], solved[other])
+                episodes.append(player.retell(solved[task], hint))
             student.optimizer.param_groups[0]["lr"] = cfg.lr * (1 - (update - 1) / cfg.updates)
             for minibatch in student.minibatches(episodes):
                 for batch in minibatch:
@@ -75,15 +78,16 @@ def train(cfg: Config) -> None:
                 student.step()
             run.log(episodes)
 
-        blind = flatten(player.play(held, 1, "held back"))
-        figures = {"train_success": success_rate(blind)}
-        if hints := {task: _hint("actions", env, wins[task], wins[task]) for task in held if task in wins}:
-            figures["solvable_blind"] = success_rate([episode for episode in blind if episode.task in hints])
-            figures["solvable_hinted"] = success_rate(
+        without_hint = flatten(player.play(held, 1, "held back"))
+        metrics = {"train_success": success_rate(without_hint)}
+        if hints := {task: _hint("actions", env, solved[task], solved[task]) for task in held if task in solved}:
+            # Of the tasks that the expert solves: without the hint ("blind"), and with it.
+            metrics["solvable_blind"] = success_rate([episode for episode in without_hint if episode.task in hints])
+            metrics["solvable_hinted"] = success_rate(
                 flatten(player.play([*hints], 1, "held back", hint=hints.__getitem__))
             )
-        ranks.say(", ".join(f"{name} {rate:.1%}" for name, rate in figures.items()))
-        run.finish(**figures, solvable=len(hints))
+        ranks.say(", ".join(f"{name} {rate:.1%}" for name, rate in metrics.items()))
+        run.finish(**metrics, solvable=len(hints))
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class GapTest:
 
 @dataclass
 class Correlation:
-    """How well figures that are known before training rank the arms' final success."""
+    """How well metrics that are known before training rank the arms' final success."""
 
     scores: list[str]  # among `columns`
     over: dict[str, list[str]]  # sets of arms, by name; the last is drawn
@@ -76,7 +76,7 @@ class Experiment:
     claims: list[Claim] = field(default_factory=list)
     gap_test: GapTest | None = None
     budget: int | None = None  # environment steps at which arms are compared; without one, they are at their ends
-    figures: dict[str, str] = field(default_factory=dict)  # ARM.KEY, a share in that arm's result.json -> its text
+    figures: dict[str, str] = field(default_factory=dict)  # metrics: ARM.KEY, a share in its result.json -> its text
     columns: dict[str, str] = field(default_factory=dict)  # KEY in result.json -> its heading in the table of arms
     correlation: Correlation | None = None
     along_stream: bool = False  # curves are of final test success along the stream of tasks, instead of training
@@ -145,7 +145,7 @@ def read(path: Path) -> Experiment:
     )
     require(isinstance(experiment.figures, dict), f"{path}: `figures` must map each ARM.KEY to a text.")
     named = [name for claim in claims for name in (claim.arm, claim.above)]
-    named += [str(figure).rpartition(".")[0] for figure in experiment.figures]
+    named += [str(metric).rpartition(".")[0] for metric in experiment.figures]
     named += [gap_test.teacher, *(name for pair in gap_test.pairs for name in pair)] if gap_test else []
     named += [name for names in ranked for name in names]
     require(set(named) <= set(arms), f"{path} names arms that it does not have: {sorted(set(named) - set(arms))}.")
@@ -209,7 +209,7 @@ def _outcome(run: Path) -> Record:
     require("test" in result["final"], f"{run} was not evaluated on a split named test, which every arm must be.")
     steps = spent(metrics, "env_steps")
     evaluations = folder.read_lines(run / "evaluations.jsonl")
-    figures = result | {f"{k}/{s}": v for k in result if isinstance(result[k], dict) for s, v in result[k].items()}
+    values = result | {f"{k}/{s}": v for k in result if isinstance(result[k], dict) for s, v in result[k].items()}
     stream = result.get("details", {}).get("final", {}).get("test", {}).get("along_stream")
     return {
         "before": result["before"]["test"],
@@ -219,7 +219,7 @@ def _outcome(run: Path) -> Record:
         "events": {line["event"]: line["update"] for line in metrics if line["event"]},
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],  # training success, in points
         "evaluations": [[steps[line["update"]], round(line["splits"]["test"]["success"], 4)] for line in evaluations],
-        "figures": {key: round(value, 4) for key, value in figures.items() if isinstance(value, float)},
+        "figures": {key: round(value, 4) for key, value in values.items() if isinstance(value, float)},
         **({"stream": [round(100 * success) for success in stream if success is not None]} if stream else {}),
     }
 
@@ -234,14 +234,14 @@ def _outcome_by_task(run: Path, needs: dict[str, Path]) -> Record:
         **{name: round(sum(line[name] for line in metrics)) for name in ("seconds", "env_steps")},
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],
         "figures": {key: round(value, 4) for key, value in result.items() if isinstance(value, float)},
-        "wins": {split: _by_short_name(figures) for split, figures in final.items()},
+        "wins": {split: _by_short_name(measured) for split, measured in final.items()},
         "wins_no_memory": {split: _by_short_name(f["no_memory"]) for split, f in final.items() if "no_memory" in f},
     }
 
 
-def _by_short_name(figures: dict[str, Any]) -> dict[str, float]:
+def _by_short_name(metrics: dict[str, Any]) -> dict[str, float]:
     """A task's id can take 100 characters, and every arm lists them all."""
-    return {sha256(task.encode()).hexdigest()[:10]: rate for task, rate in figures["success_by_task"].items()}
+    return {sha256(task.encode()).hexdigest()[:10]: rate for task, rate in metrics["success_by_task"].items()}
 
 
 def _launch(arguments: list[str], log: Path) -> None:

@@ -49,10 +49,10 @@ def check(cfg: Config) -> None:
         true, false = ([note.value for note in notes if (note.body in needed) == truth] for truth in (True, False))
         valued_true, valued_false = ([value for value in values if value] for values in (true, false))
         require(valued_true and valued_false, "The run has too few notes with a value.")
-        figures = {"auc": auc(valued_true, valued_false), "auc_all": auc(true, false), "true": len(true) / len(notes)}
-        figures["valued"] = (len(valued_true) + len(valued_false)) / len(notes)
-        ranks.say("\n".join(f"{name}: {value:.1%}" for name, value in figures.items()))
-        run.finish(**figures)
+        metrics = {"auc": auc(valued_true, valued_false), "auc_all": auc(true, false), "true": len(true) / len(notes)}
+        metrics["valued"] = (len(valued_true) + len(valued_false)) / len(notes)
+        ranks.say("\n".join(f"{name}: {value:.1%}" for name, value in metrics.items()))
+        run.finish(**metrics)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ arms:
   no_selection: {label: without selection, repeats: 3, run: opd_evolver --lr 4e-4 --without selection}
   no_writing: {label: without writing, repeats: 3, run: opd_evolver --lr 4e-4 --without writing}
   no_maintenance: {label: without maintenance, repeats: 3, run: opd_evolver --lr 4e-4 --without maintenance}
-  # Four times the stream, which is nearer the paper's 7,000 tasks, for V alone. Larger waves keep it quick.
+  # Four times the stream, which is nearer the paper's 7,000 tasks, for V alone. Larger batches keep it quick.
   long:
     repeats: 4
     run: opd_evolver --without slow_loop --stream_tasks 5760 --wave 192 --maintain_every 192 --eval_tasks 1

@@ -41,7 +41,7 @@ claims:  # final success at each arm's best rate, and averages at one rate
 figures:
   ovcsd.success_with_skills: Untrained success with skills
   ovcsd.success_without_skills: Untrained success without
-  ovcsd.privileged_share: The teacher's share of the steps played
+  ovcsd.privileged_share: The teacher's share of the steps rolled out
   ovcsd.replayed_share: The replayed share of all steps
   probe.untrained_divergence: Untrained probability of the teacher's action, at divergences
   probe.untrained_elsewhere: The same, at the teacher's other steps

@@ -44,7 +44,7 @@ arms:
   grpo: {label: GRPO (weight 1), repeats: 10, plot: true, run: pi_selection --grpo_weight 1}
   grpo_file: {label: baselines/grpo.py, repeats: 10, run: baselines.grpo --max_new_tokens 12 --lr 8e-4}
 
-  # A world that forgives more mistakes, so that the untrained student has wins to choose from.
+  # A world that forgives more mistakes, so that the untrained student has successes to choose from.
   contrast:
     label: "mixed pool: contrast"
     repeats: 8
@@ -74,7 +74,7 @@ columns:
   selected_utility: U x 100
   selected_shift: D x 100
   selected_contrast: E x 100
-  selected_from_losses: "% from losses"
+  selected_from_losses: "% from failures"
 
 claims:
   - {text: A task's own trajectory beats a mismatched one, arm: action_obs, above: mismatched, by: 30}

@@ -17,7 +17,7 @@ arms:
     sweep: {grpo_weight: [0.5, 0.9, 0.99, 0.999, 1], lr: [4e-4, 8e-4, 16e-4, 32e-4]}
   grpo: {<<: *tuned, label: baselines/grpo.py, run: baselines.grpo --max_new_tokens 12 --eval_temperature 0.7}
 
-  # A world that forgives more mistakes, so that the untrained student has wins to choose from.
+  # A world that forgives more mistakes, so that the untrained student has successes to choose from.
   pool:
     repeats: 2
     run: >

@@ -1,9 +1,9 @@
 """`python -m lab.pretrain`: makes the lab's tiny models from scratch.
 
-They clone a scripted player of `chores`, who meets a new world in every episode, never one of the worlds 0-999. So
+They are SFT models of a scripted agent in `chores`, which meets a new world in every episode, never one of 0-999. So
 they learn the commands, not to repeat a wrong guess, and to follow a hint, but none of a world's hidden facts.
-Prompts come from the functions that build them in training, so a new kind of prompt is added in `_play`.
-`tiny-reader` meets the hints of pi_selection.py instead of skills, and `tiny-evolver` clones the agent in roles.py.
+Prompts come from the functions that build them in training, so a new kind of prompt is added in `_act`.
+`tiny-reader` meets the hints of pi_selection.py instead of skills, and `tiny-evolver` imitates the agent in roles.py.
 """
 
 import argparse
@@ -34,10 +34,10 @@ _SHAPES = {"tiny": (3, 96), "tiny-teacher": (2, 64), "tiny-reader": (3, 96), "ti
 _STEPS = {"tiny": 1200, "tiny-teacher": 1200, "tiny-reader": 2400, "tiny-evolver": 3000}
 _WORLDS = range(1000, 10**9)
 _EPISODES_PER_STEP, _LR = 32, 3e-3
-# A clone of flawless play is so sure of itself that neither rewards nor a teacher can move it. These two prevent that.
+# SFT on flawless episodes makes a model so sure that neither rewards nor a teacher can move it. These two prevent that.
 _SLIPS = 0.15  # this share of commands is random. They stay in the chat, but are not trained on
 _LABEL_SMOOTHING, _EVOLVER_SMOOTHING = 0.01, 0.001  # one stray token spoils a whole reply in JSON
-_READER_SLIPS = 0.35  # its player never guesses, so slips alone show it what follows a wrong command
+_READER_SLIPS = 0.35  # its agent never guesses, so slips alone show it what follows a wrong command
 _READ_KINDS = ("", "", "", *["action", "action_obs"] * 3, *pi.WRITTEN, *pi.CONTROLS)
 # Left alone, a model that guesses has the same state after "take the cup" as after "take the egg", and what it later
 # learns of one thing spreads to all. So each state is also pulled towards a random code of the token just read.
@@ -48,11 +48,11 @@ _TEMPLATE = (
 )
 
 _Exchange = roles.Exchange
-_Script = Callable[[random.Random, Callable[[str], Sized]], tuple[str, str, list[_Exchange]]]  # see `_play`
+_Script = Callable[[random.Random, Callable[[str], Sized]], tuple[str, str, list[_Exchange]]]  # see `_act`
 
 
-def _play(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str, list[_Exchange]]:
-    """An episode's system message, first message and turns. With a hint the player follows it; without, it guesses."""
+def _act(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str, list[_Exchange]]:
+    """An episode's system message, first message and turns. With a hint the agent follows it; without, it guesses."""
     env = Chores(world=draw.choice(_WORLDS), mistakes=draw.randint(1, 4))
     task, other_task = draw.sample([task for split in env.splits().values() for task in split], 2)
     hint = env.skills(task) if draw.random() < 0.5 else ""
@@ -79,7 +79,7 @@ def _play(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str
 
 
 def _read(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str, list[_Exchange]]:
-    """Like `_play`. All that is trained on is right, so the model learns for itself what each hint gives away.
+    """Like `_act`. All that is trained on is right, so the model learns for itself what each hint gives away.
 
     Only the use of a passcode is scripted: one that is the whole hint is handed in at once, and one beside a
     trajectory at times at once, and at times after a mistake.
@@ -138,7 +138,7 @@ def _random_command(draw: random.Random) -> str:
     return draw.choice([*commands, f"{job} {thing}", f"take the {thing}", f"put the in the {place}"])
 
 
-def _episode(chat: Chat, draw: random.Random, script: _Script = _play) -> Episode:
+def _episode(chat: Chat, draw: random.Random, script: _Script = _act) -> Episode:
     system, message, exchanges = script(draw, chat.encode)
     history = "all" if script is _remember else draw.choice([2, *["all"] * 9])
     turns: list[Turn] = []
@@ -177,7 +177,7 @@ def _make_tokenizer(draw: random.Random, script: _Script) -> PreTrainedTokenizer
 
 
 def pretrain(name: str, steps: int, out: Path) -> None:
-    draw, script = random.Random(0), {"tiny-reader": _read, "tiny-evolver": _remember}.get(name, _play)
+    draw, script = random.Random(0), {"tiny-reader": _read, "tiny-evolver": _remember}.get(name, _act)
     tokenizer, (layers, width) = _make_tokenizer(draw, script), _SHAPES[name]
     config = AutoConfig.for_model(
         "qwen3",

@@ -1,8 +1,9 @@
 """OVCSD's probe: where did training raise the probability of the teacher's action?
 
-The untrained student plays every training task, and its failed groups are searched as in ovcsd.py. The steps that the
-teacher took in the rescues are then fixed: those that are a site's, and all others. Each model gives the probability
-of the teacher's whole action at each, without skills. result.json has the mean rise over the untrained student.
+The untrained student rolls out every training task, and its failed groups are searched as in ovcsd.py. The steps that
+the teacher took in the rescues are then fixed: those that are a site's, and all others. Each model gives the
+probability of the teacher's whole action at each, without skills. result.json has the mean rise over the untrained
+student.
 
     python -m lab.probe --trained runs/ovcsd --baseline runs/grpo
 """
@@ -50,16 +51,16 @@ def probe(cfg: Config) -> None:
             logprobs = policy.score([Episode("", turns=turns)])
             return fmean((logprobs[turn] @ ovcsd.action_tokens(player, turn)).exp().item() for turn in turns)
 
-        figures = {f"untrained_{where}": probability(student, turns) for where, turns in steps.items()}
+        metrics = {f"untrained_{where}": probability(student, turns) for where, turns in steps.items()}
         for role, name in names.items():
             policy = Policy(name, cfg)
             for where, turns in steps.items():
-                figures[f"{role}_{where}"] = probability(policy, turns) - figures[f"untrained_{where}"]
+                metrics[f"{role}_{where}"] = probability(policy, turns) - metrics[f"untrained_{where}"]
             policy.unload()
-        figures["over_elsewhere"] = figures["trained_divergence"] - figures["trained_elsewhere"]
-        figures["over_baseline"] = figures["trained_divergence"] - figures["baseline_divergence"]
-        ranks.say("\n".join(f"{name}: {value:.1%}" for name, value in figures.items()))
-        run.finish(**figures)
+        metrics["over_elsewhere"] = metrics["trained_divergence"] - metrics["trained_elsewhere"]
+        metrics["over_baseline"] = metrics["trained_divergence"] - metrics["baseline_divergence"]
+        ranks.say("\n".join(f"{name}: {value:.1%}" for name, value in metrics.items()))
+        run.finish(**metrics)
 
 
 if __name__ == "__main__":

@@ -75,11 +75,11 @@ def table(experiment: Experiment, records: list[Record]) -> str:
         lines += ["", markdown(["checkpoint", "the teacher's lead", "gain from the teacher"], rows)]
     if experiment.figures:
         rows = []
-        for figure, text in experiment.figures.items():
-            name, _, key = figure.rpartition(".")
+        for metric, text in experiment.figures.items():
+            name, _, key = metric.rpartition(".")
             shares = [100 * _measure(run, key) for run in _runs(records, name)]
             rows.append([text, len(shares), shown(shares, ".1f")])
-        lines += ["", markdown(["figure", "runs", "% or points (95% interval)"], rows)]
+        lines += ["", markdown(["metric", "runs", "% or points (95% interval)"], rows)]
     notes = [_NOTES] * bool(claims) + ([_BUDGET_NOTE.format(budget=budget)] if budget else [])
     notes += [_AT_MOST_NOTE] * any(claim.at_most is not None for claim in experiment.claims)
     return "\n".join(lines + notes) + "\n"
@@ -166,7 +166,7 @@ def _correlations(records: list[Record], arms: list[str], score: str) -> list[fl
 
 def _measure(run: Record, key: str) -> float:
     value = run[key] if key in ("final", "average") else run["figures"].get(key)
-    require(value is not None, f"The result.json of the arm {run['arm']} has no figure {key}.")
+    require(value is not None, f"The result.json of the arm {run['arm']} has no metric {key}.")
     return value
 
 
@@ -194,8 +194,8 @@ def _gap_points(test: GapTest, records: list[Record]) -> tuple[np.ndarray, np.nd
     def points(arm: str, when: str) -> np.ndarray:
         return np.array([100 * run[when] for run in _runs(records, arm)[:count]])
 
-    leads = [points(test.teacher, "final") - points(taught, "before") for taught, _ in test.pairs]
-    gains = [points(taught, "final") - points(alone, "final") for taught, alone in test.pairs]
+    leads = [points(test.teacher, "final") - points(distilled, "before") for distilled, _ in test.pairs]
+    gains = [points(distilled, "final") - points(alone, "final") for distilled, alone in test.pairs]
     return np.array(leads), np.array(gains)
 
 

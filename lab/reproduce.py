@@ -80,7 +80,7 @@ def main() -> None:
     except UsageError as error:
         parser.exit(2, f"error: {error}\n")
     except KeyboardInterrupt:
-        sys.exit("Stopped. The same command continues.")
+        sys.exit("Stopped. The same command resumes.")
     print((out / "table.md").read_text(encoding="utf-8"))
     if given.publish:
         published = _LAB / "results" / given.name.lower()

@@ -1,4 +1,4 @@
-"""The scripted agent that `tiny-evolver` clones: it speaks every role's format, and has poor judgement.
+"""The scripted agent that `tiny-evolver` imitates by SFT: it speaks every role's format, and has poor judgement.
 
 As a selector it takes 30% of the notes, at random. As a writer it takes a wrong guess for a fact at times. As a
 maintainer it looks up, merges and deletes blindly. It follows hindsight where it is given some, and as an executor it
@@ -15,7 +15,7 @@ from common.chat import first_message
 from common.privileged.embedding import embedder
 from common.privileged.memory import Memory, Record, Step
 from envs.chores import JOBS, MACHINES, PLACES, THINGS, Chores
-from lab.scripted import _WORKED
+from lab._answers import WORKED
 
 Exchange = tuple[str, str, bool]  # a reply, the answer to it, and whether the reply was a slip, which is not trained on
 
@@ -63,15 +63,17 @@ def _some_notes(draw: random.Random, env: Chores, task: str, most: int, truth: f
     return notes
 
 
-def _search(draw: random.Random, env: Chores, task: str, told: list[str], luck: float, slips: float) -> list[Exchange]:
-    """It tries what it was `told`, in any order, and then guesses. It repeats nothing."""
+def _search(
+    draw: random.Random, env: Chores, task: str, hinted: list[str], luck: float, slips: float
+) -> list[Exchange]:
+    """It tries the `hinted` commands, in any order, and then guesses. It repeats nothing."""
     env.reset(task)
     exchanges: list[Exchange] = []
     for _ in range(env.max_turns):
         tried = [command for command, _, _ in exchanges]
         options = [option for option in alternatives(env.expert()) if option not in tried]
         command = env.expert() if draw.random() < luck else draw.choice(options)  # a model cannot tell luck apart
-        command = draw.choice([said for said in told if said in options] or [command])
+        command = draw.choice([said for said in hinted if said in options] or [command])
         if slip := draw.random() < slips:
             command = draw.choice(alternatives(command))
         step = env.step(command)
@@ -83,27 +85,27 @@ def _search(draw: random.Random, env: Chores, task: str, told: list[str], luck: 
 
 def _experience(draw: random.Random, env: Chores, task: str, notes: list[Record], luck: float) -> evolver.Experience:
     steps = [(command, answer) for command, answer, _ in _search(draw, env, task, [n.body for n in notes], luck, 0.05)]
-    won = steps[-1][1] == _WORKED[-1]
-    return evolver.Experience(task, env.task_type(task), env.reset(task), [], [], steps, won)
+    success = steps[-1][1] == WORKED[-1]
+    return evolver.Experience(task, env.task_type(task), env.reset(task), [], [], steps, success)
 
 
 def _execute(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exchange]]:
     (view,) = draw.choices(["none", "notes", "skills", "hindsight"], [15, 50, 7, 28])
     notes = _some_notes(draw, env, task, draw.choice([1, 2, 3]), 0.5 if view == "notes" else 0.8)
-    hint, told = "", list[str]()
+    hint, hinted = "", list[str]()
     if view == "notes":
         notes = draw.sample(notes, len(notes)) if draw.random() < 0.3 else notes
-        hint, told = evolver.notes(notes), [note.body for note in notes]
+        hint, hinted = evolver.notes(notes), [note.body for note in notes]
     elif view == "skills":
-        told = env.solution(task)[: draw.choice([1, 2, 4, 4, 4])]
-        hint = " ".join(f"You can {command}." for command in told)
+        hinted = env.solution(task)[: draw.choice([1, 2, 4, 4, 4])]
+        hint = " ".join(f"You can {command}." for command in hinted)
     elif view == "hindsight":
         notes = [replace(note, id=id, value=draw.uniform(0.02, 0.5)) for id, note in enumerate(notes)]
         other = task if draw.random() < 0.9 else " ".join([*task.split()[:-1], draw.choice(THINGS)])
         solved = _experience(draw, env, other, [], draw.choice([1, 1, 0.7, 0.4]))
         hint = evolver.execute_hindsight([], notes, solved if solved.success else None)
-        told = env.solution(task) if solved.success and other == task else [note.body for note in notes]
-    exchanges = _search(draw, env, task, told, luck=0.25, slips=_SLIPS)
+        hinted = env.solution(task) if solved.success and other == task else [note.body for note in notes]
+    exchanges = _search(draw, env, task, hinted, luck=0.25, slips=_SLIPS)
     return first_message(hint, env.instructions, env.reset(task)), exchanges
 
 
@@ -128,10 +130,10 @@ def _beliefs(draw: random.Random, steps: list[Step]) -> list[Record]:
     notes = []
     for tier in evolver.WRITTEN_TIERS:
         tried = [(command, answer) for command, answer in steps if _note(command).tier == tier]
-        worked = [step for step in tried if step[1] in _WORKED]
+        worked = [step for step in tried if step[1] in WORKED]
         if options := worked if draw.random() < _WRITES_TRUTH else tried:
             command, answer = draw.choice(options)
-            notes.append(_note(command, _value(draw, answer in _WORKED)))
+            notes.append(_note(command, _value(draw, answer in WORKED)))
     return notes
 
 

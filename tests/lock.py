@@ -22,8 +22,8 @@ class Lock(Env):
 
     def step(self, action):
         self.state += action or "?"
-        won = len(self.state) >= len("train 0") + 4 and zlib.crc32(self.state.encode()) % 11 == 0
-        return Step(f"Now {self.state[-2:]}.", done=won, success=won)
+        success = len(self.state) >= len("train 0") + 4 and zlib.crc32(self.state.encode()) % 11 == 0
+        return Step(f"Now {self.state[-2:]}.", done=success, success=success)
 
     def skills(self, task):
         return f"SECRET for {task}"

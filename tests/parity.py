@@ -1,4 +1,4 @@
-"""An environment that a model with random weights wins about half the time, after a varying number of turns."""
+"""An environment that a model with random weights solves about half the time, after a varying number of turns."""
 
 import zlib
 
@@ -24,9 +24,11 @@ class Parity(Env):
 
     def step(self, action):
         number = zlib.crc32((self.task + action).encode()) % 8
-        won = self.winnable and bool(action) and (number < 2 or action == "win")
-        lost = self.winnable and number == 2
-        return Step(f"That makes {number}." + "x" * self.padding, done=won or lost, success=won, valid=number != 3)
+        success = self.winnable and bool(action) and (number < 2 or action == "win")
+        failed = self.winnable and number == 2
+        return Step(
+            f"That makes {number}." + "x" * self.padding, done=success or failed, success=success, valid=number != 3
+        )
 
     def expert(self):
         return "win"

@@ -1,4 +1,4 @@
-"""ALFWorld against the makers' untouched environment, and the ways in which wrappers of it have gone wrong."""
+"""ALFWorld against the untouched upstream environment, and the ways in which wrappers of it have gone wrong."""
 
 import gc
 import importlib.util
@@ -43,7 +43,7 @@ def read(task):
 
 
 def expert_episode(env, task):
-    """Yield the opening, and then each command with its step."""
+    """Yield the initial observation, and then each command with its step."""
     yield env.reset(task)
     for _ in range(env.max_turns):
         if (command := env.expert()) is None:
@@ -60,7 +60,7 @@ def run_python(code, **variables):
 
 
 @pytest.mark.parametrize("kind", ["look", "heat", "pick_two"])
-def test_transcripts_equal_the_makers(env, games, kind, monkeypatch):
+def test_transcripts_equal_upstreams(env, games, kind, monkeypatch):
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
     from textworld import EnvInfos
     from textworld.envs import PddlEnv
@@ -71,19 +71,19 @@ def test_transcripts_equal_the_makers(env, games, kind, monkeypatch):
 
     monkeypatch.setattr(sys, "argv", sys.argv)  # their loader overwrites it
     script = [command for command, _ in list(expert_episode(env, games[kind]))[1:]]
-    makers = AlfredDemangler(PddlEnv(EnvInfos(won=True, admissible_commands=True)))
-    makers.load(str(DATA / games[kind] / "game.tw-pddl"))
-    state, rng = makers.reset(), random.Random(0)
+    upstream = AlfredDemangler(PddlEnv(EnvInfos(won=True, admissible_commands=True)))
+    upstream.load(str(DATA / games[kind] / "game.tw-pddl"))
+    state, rng = upstream.reset(), random.Random(0)
     assert env.reset(games[kind]).rpartition("\n")[0] == text(state)  # our last line asks for the reply
     for command in [*script[:-1], "inventory", "dance", "go to moon 1", "help", "look", script[-1], *[None] * 8]:
         command = command or rng.choice(state.admissible_commands)
         admissible = command in state.admissible_commands
-        state, _, done = makers.step(command)
+        state, _, done = upstream.step(command)
         step = env.step(command)
         assert (step.observation, step.done, step.success, step.valid) == (text(state), done, state.won, admissible)
 
 
-def test_splits_equal_the_makers():
+def test_splits_equal_upstreams():
     from alfworld.agents.environment.alfred_tw_env import AlfredTWEnv
 
     env = make("alfworld")
@@ -125,12 +125,12 @@ def test_fifty_looks_score_nothing(env, games):
 
 @pytest.mark.parametrize("reasoning", [True, False])
 @pytest.mark.parametrize("kind", TYPES)
-def test_the_expert_wins_through_reply_and_parse(games, kind, reasoning):
+def test_the_expert_succeeds_through_reply_and_parse(games, kind, reasoning):
     env = make("alfworld", {"reasoning": reasoning, "admissible": False})
-    opening, *turns = expert_episode(env, games[kind])
+    initial, *turns = expert_episode(env, games[kind])
     assert turns[-1][1].success and all(step.valid for _, step in turns)
-    assert "Your task is to" in opening and "Admissible" not in opening
-    assert ("<action>" in opening) == ("<action>" in env.reply("look")) == reasoning
+    assert "Your task is to" in initial and "Admissible" not in initial
+    assert ("<action>" in initial) == ("<action>" in env.reply("look")) == reasoning
 
 
 def test_the_expert_repeats_itself_and_gives_up(env, games):
@@ -175,7 +175,7 @@ def test_interleaved_instances_match_serial_ones(env, games):
     assert [list(filter(None, turns)) for turns in zip(*rounds, strict=True)] == serial
 
 
-def test_another_process_plays_the_same_and_exits_cleanly(env, games):
+def test_another_process_gives_the_same_episode_and_exits_cleanly(env, games):
     code = f"""
 import sys, envs
 env, argv = envs.make("alfworld"), list(sys.argv)

@@ -1,4 +1,4 @@
-"""AppWorld, in the real sandbox, on a stand-in for the makers' package that has their routes, fields and folders."""
+"""AppWorld, in the real sandbox, on a stand-in for the upstream package that has its routes, fields and folders."""
 
 import json
 import os
@@ -68,7 +68,7 @@ def evaluate_task(task_id, experiment_name, suppress_errors, save_report):
     return types.SimpleNamespace(success=all(passes), pass_count=sum(passes), num_tests=2)
 """
 SPLITS = {"train": ["a_1", "a_2"], "dev": ["b_1"], "test_normal": ["c_1"], "test_challenge": ["d_1"]}
-WIN = "apis.supervisor.complete_task(answer='a hidden word')"
+SOLUTION = "apis.supervisor.complete_task(answer='a hidden word')"
 
 
 def put(path, text=""):
@@ -120,9 +120,9 @@ def test_the_check_passes():
 
 
 def test_tasks_are_read_without_a_server(env):
-    before, opening = held(), env.reset("b_1")
-    assert opening.startswith("Your supervisor: Ada Vale, ada@example.com, phone 555\nTask: Find the word of b_1.\n")
-    assert (env.goal("b_1", opening), env.task_type("b_1")) == ("Find the word of b_1.", "difficulty 2")
+    before, initial = held(), env.reset("b_1")
+    assert initial.startswith("Your supervisor: Ada Vale, ada@example.com, phone 555\nTask: Find the word of b_1.\n")
+    assert (env.goal("b_1", initial), env.task_type("b_1")) == ("Find the word of b_1.", "difficulty 2")
     assert env.splits() == SPLITS and not env.step(" \0").valid and not env.step("1" * 100_000).valid
     assert held() == before
 
@@ -130,10 +130,10 @@ def test_tasks_are_read_without_a_server(env):
 @pytest.mark.parametrize(
     ("code", "success", "score"),
     [
-        (WIN, True, 1),
+        (SOLUTION, True, 1),
         ("apis.supervisor.complete_task()", False, 0.5),
-        (f"(state / 'notes.jsonl').write_text('0'); {WIN}", False, 0.5),
-        (f"(state / 'notes.jsonl').unlink(); {WIN}", False, 0),  # the checker raises, through the agent's fault
+        (f"(state / 'notes.jsonl').write_text('0'); {SOLUTION}", False, 0.5),
+        (f"(state / 'notes.jsonl').unlink(); {SOLUTION}", False, 0),  # the checker raises, through the agent's fault
     ],
 )
 def test_the_saved_state_is_checked_and_then_nothing_is_held(env, code, success, score):
@@ -189,7 +189,7 @@ def test_code_that_ends_the_server_costs_one_episode(env, code, cause, monkeypat
     before, step = held(), env.step(code)
     assert step.done and not step.success and cause in step.observation and held() == before
     env.reset("a_1")
-    assert env.step(WIN).success
+    assert env.step(SOLUTION).success
 
 
 def test_endless_code_is_interrupted_or_else_its_server_ended(monkeypatch):
@@ -200,15 +200,15 @@ def test_endless_code_is_interrupted_or_else_its_server_ended(monkeypatch):
         assert env.step("import signal; signal.alarm(0); time.sleep(600)").done
 
 
-def test_faults_of_the_machinery_are_raised(env, folder):
+def test_errors_of_the_machinery_are_raised(env, folder):
     before = held()
     put(folder / "data/tasks/a_1/ground_truth/answer.json", "not JSON")
     with pytest.raises(RuntimeError, match=r"(?s)checker failed on a_1.*JSONDecodeError"):
-        env.step(WIN)
+        env.step(SOLUTION)
     (folder / "data/base_dbs/notes.db").unlink()
     env.reset("a_2")
     with pytest.raises(RuntimeError, match=r"(?s)did not start a_2.*AssertionError"):
-        env.step(WIN)
+        env.step(SOLUTION)
     assert held() == before
 
 

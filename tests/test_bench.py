@@ -13,11 +13,11 @@ from common.settings import Settings
 
 @pytest.mark.parametrize("history", [None, 0, 2])
 def test_distinct_tokens_are_the_distinct_prefixes(history):
-    played = synthetic.episodes(2, 2, 4, history)
-    sequences = [tuple(turn.prompt + turn.reply[:-1]) for turn in turns_of(played)]
+    episodes = synthetic.episodes(2, 2, 4, history)
+    sequences = [tuple(turn.prompt + turn.reply[:-1]) for turn in turns_of(episodes)]
     prefixes = {tokens[: end + 1] for tokens in sequences for end in range(len(tokens))}
-    assert sum(map(len, synthetic.distinct_spans(played))) == len(prefixes)
-    assert synthetic.attended_pairs(played) == sum(map(len, prefixes))
+    assert sum(map(len, synthetic.distinct_spans(episodes))) == len(prefixes)
+    assert synthetic.attended_pairs(episodes) == sum(map(len, prefixes))
 
 
 def test_flops_agree_with_torchs_count():
@@ -26,8 +26,8 @@ def test_flops_agree_with_torchs_count():
     with FlopCounterMode(display=False) as counter:
         model(torch.ones(1, length, dtype=torch.long)).logits.sum().backward()
     masked = 12 * config.num_hidden_layers * config.hidden_size * length * (length - 1) // 2  # eager computes these too
-    played = [Episode("", turns=[Turn([1], [1] * length, [])])]
-    assert synthetic.training_flops(config, played) == pytest.approx(counter.get_total_flops() - masked, rel=1e-4)
+    episodes = [Episode("", turns=[Turn([1], [1] * length, [])])]
+    assert synthetic.training_flops(config, episodes) == pytest.approx(counter.get_total_flops() - masked, rel=1e-4)
 
 
 def test_memory_counts_what_is_held_at_once():
@@ -45,14 +45,14 @@ def test_memory_counts_what_is_held_at_once():
 def test_the_padded_baseline_does_the_same_job(tmp_path):
     synthetic.save_model(tmp_path, synthetic.qwen_config("small", 1000))
     student = Student(cfg := Settings(student=str(tmp_path), micro_batch_tokens=1500, gradient_checkpointing=False))
-    played = synthetic.episodes(1, 2, 2)
-    gpu._padded_pass(student, cfg, played)
+    episodes = synthetic.episodes(1, 2, 2)
+    gpu._padded_pass(student, cfg, episodes)
     padded = torch.cat([weight.grad.flatten() for weight in student.parameters.values()])
-    synthetic.training_pass(student, played)
+    synthetic.training_pass(student, episodes)
     ours = torch.cat([weight.grad.flatten() for weight in student.parameters.values()])
     assert (ours - padded).norm() < 1e-5 * padded.norm()
 
 
 def test_the_scaling_benchmark_runs():
-    short, long = (scaling._figures(turns, 1, 1000) for turns in (1, 2))
+    short, long = (scaling._metrics(turns, 1, 1000) for turns in (1, 2))
     assert all(0 < short[column] < long[column] for column in (0, 1, 2, 6))  # the job, and the memory to train

@@ -1,4 +1,4 @@
-"""An experiment that is paired by task, and the clone that the one on ALFWorld starts from."""
+"""An experiment that is paired by task, and the SFT model that the one on ALFWorld starts from."""
 
 import json
 import shutil
@@ -29,9 +29,9 @@ def record(arm, seen="", unseen="", **more):
     """A digit a task. They are listed backwards in one arm, so only their names can pair them."""
     order = reversed if arm == "b" else list
     digits = {"seen": seen, "unseen": unseen}
-    wins = {s: dict(order([(f"{s}{i}", int(won)) for i, won in enumerate(d)])) for s, d in digits.items() if d}
+    successes = {s: dict(order([(f"{s}{i}", int(digit)) for i, digit in enumerate(d)])) for s, d in digits.items() if d}
     costs = {"updates": 0, "env_steps": 0, "seconds": 0}
-    return {"arm": arm, "n": 1, "wins": wins, "model": "1", "needs": {}} | costs | more
+    return {"arm": arm, "n": 1, "wins": successes, "model": "1", "needs": {}} | costs | more
 
 
 def test_a_worked_table(tmp_path):
@@ -46,7 +46,7 @@ def test_a_worked_table(tmp_path):
     assert "| Better | 5 | +20.0 (-35.5 to +75.5) | 10 | **unclear** |" in table
     assert "| A | 40.0 (-28.0 to 108.0) | 66.7 | 0.0 | 7 | 3,010 | 30 |" in table
     assert "| A, with no memory | 20.0 (-35.5 to 75.5) | 0.0 | 50.0 | 7 |" in table
-    # With its memory A wins two more seen tasks, and loses an unseen one: a standard error of 37.4.
+    # With its memory A solves two more seen tasks, and fails at an unseen one: a standard error of 37.4.
     assert "| A gains from its memory | 5 | +20.0 (-83.9 to +123.9) | | as measured |" in table
     assert "B gains" not in table
     assert "Not run: C." in table and "Absent" not in table and "other weights" not in table
@@ -57,21 +57,24 @@ def test_a_worked_table(tmp_path):
 
 def test_runs_are_compared_only_with_those_from_the_same_weights(tmp_path):
     arms = {"t": experiment.Arm("")} | {name: experiment.Arm("x $t", label=name.upper()) for name in "abc"}
-    claims = [experiment.Claim(f"{name} wins", name, "b") for name in "ac"]
+    claims = [experiment.Claim(f"{name} leads", name, "b") for name in "ac"]
     plan = experiment.Experiment("T", "", arms, claims, by_task=True)
 
-    def trained(weights, **wins):
-        return [record("t", model=weights), *(record(arm, won, needs={"t": weights}) for arm, won in wins.items())]
+    def trained(weights, **successes):
+        return [
+            record("t", model=weights),
+            *(record(arm, digits, needs={"t": weights}) for arm, digits in successes.items()),
+        ]
 
     records = by_task.join(plan, trained("amd", a="1100", b="1000"), trained("intel", c="0000"))
-    assert "c wins" not in by_task.table(plan, records)  # the published b is no baseline for it
+    assert "c leads" not in by_task.table(plan, records)  # the published b is no baseline for it
     records = by_task.join(plan, records, trained("intel", b="1110"))
     records = by_task.join(plan, records, trained("amd", a="1110"))
     assert [f"{run['arm']}{run['n']}" for run in records] == ["t1", "a1", "b1", "t2", "b2", "c2"]
     assert by_task.join(plan, records, []) == records
     first, second = by_task.table(plan, records).split("## Start 2")
-    assert "| a wins | 4 | +50.0" in first and "c wins" not in first
-    assert "| c wins | 4 | -75.0" in second and "a wins" not in second and "Not run" not in second
+    assert "| a leads | 4 | +50.0" in first and "c leads" not in first
+    assert "| c leads | 4 | -75.0" in second and "a leads" not in second and "Not run" not in second
     by_task.draw(plan, records, tmp_path / "figure.png")
 
 
@@ -109,7 +112,7 @@ def test_arms_run_apart_join_the_published_ones(tmp_path, monkeypatch):
         reproduce.reproduce(str(plan), out, arms=["gats"])
 
 
-def test_the_clones_hints_are_in_the_methods_formats():
+def test_the_sft_hints_are_in_the_methods_formats():
     env = make("chores")
     own, other = (
         Episode(task, env.reset(task), [Turn([], [], [], action, "Done.") for action in actions])
@@ -120,20 +123,20 @@ def test_the_clones_hints_are_in_the_methods_formats():
     assert clone._hint("skills", env, own, other) == env.skills(own.task) and not clone._hint("none", env, own, other)
 
 
-def test_the_clone_never_meets_a_task_that_is_held_back(tmp_path, monkeypatch):
+def test_sft_never_meets_a_task_that_is_held_back(tmp_path, monkeypatch):
     met, hint = set(), clone._hint
     monkeypatch.setattr(clone, "_hint", lambda *given: met.update(e.task for e in given[2:]) or hint(*given))
-    played = []
-    play = clone.Run.load
+    calls = []
+    real_load = clone.Run.load
 
     def load(run):
-        student, player = play(run)
+        student, player = real_load(run)
         real = player.play
-        player.play = lambda tasks, *more, **named: played.append((set(tasks), set(met))) or real(tasks, *more, **named)
+        player.play = lambda tasks, *more, **named: calls.append((set(tasks), set(met))) or real(tasks, *more, **named)
         return student, player
 
     monkeypatch.setattr(clone.Run, "load", load)
     flags = "--student tiny --env chores --max_new_tokens 6 --eval_tasks 0 --updates 2 --held_back 64 --out"
     clone.train(parse(clone.Config, {}, [*flags.split(), str(tmp_path)]))
-    held, cloned = played[0]
-    assert (len(held), len(cloned)) == (64, 8) and not held & cloned
+    held, trained_on = calls[0]
+    assert (len(held), len(trained_on)) == (64, 8) and not held & trained_on

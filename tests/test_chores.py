@@ -52,7 +52,7 @@ def test_facts_belong_to_the_world_and_not_to_the_task():
 
 
 @pytest.mark.parametrize("mistakes", [0, 1, 3])
-def test_an_episode_is_won_exactly_if_it_has_few_enough_mistakes(mistakes):
+def test_an_episode_succeeds_exactly_if_it_has_few_enough_mistakes(mistakes):
     env, draw, outcomes = make("chores", {"world": 7, "mistakes": mistakes}), random.Random(0), set()
     for task in env.splits()["train"] * 5:
         needed, marked = solution(env, task), []
@@ -71,8 +71,8 @@ def test_an_episode_is_won_exactly_if_it_has_few_enough_mistakes(mistakes):
 
 
 @pytest.mark.parametrize(("task", "choices"), [("cup", [12, 12]), ("wash cup", [12, 4, 12])])
-def test_a_blind_search_wins_as_rarely_as_counting_says(task, choices):
-    wins = 0
+def test_a_search_without_hints_succeeds_as_rarely_as_counting_says(task, choices):
+    successes = 0
     for world in range(10_000):
         env, draw = make("chores", {"world": world}), random.Random(world)
         env.reset(task)
@@ -83,9 +83,9 @@ def test_a_blind_search_wins_as_rarely_as_counting_says(task, choices):
             for option in draw.sample(options, len(options)):
                 if not (step := env.step(f"{start} the {option}")).mistake or step.done:
                     break
-        wins += step.success
+        successes += step.success
     ways = len(choices) + 1  # no mistake, or one in any of the searches
-    assert wins / 10_000 == pytest.approx(ways / prod(choices), rel=0.3)
+    assert successes / 10_000 == pytest.approx(ways / prod(choices), rel=0.3)
 
 
 def test_commands_may_be_typed_as_a_person_would():

@@ -23,7 +23,7 @@ def make(tmp_path):
         costs = {"env_steps": steps, "seconds": steps / 10}
         metrics = [{"update": u, "success": 0.5, "loss": 1 / u, **costs} for u in range(1, 2 * len(success) - 1)]
         splits = [{"test": {"success": rate}, "unseen": {"success": rate / 2}} for rate in success]
-        evaluations = [{"update": 2 * i, "splits": figures} for i, figures in enumerate(splits)]
+        evaluations = [{"update": 2 * i, "splits": by_split} for i, by_split in enumerate(splits)]
         for name, lines in ("metrics", metrics), ("evaluations", evaluations):
             (run / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"upd')
         if finished:

@@ -36,12 +36,12 @@ def test_an_environment_takes_30_lines():
     ("old", "new", "failure"),
     [
         ("numbers[::5]", "numbers[:5]", "tasks listed more than once"),
-        ("(self.low + self.high) // 2", "self.low", "the expert wins"),
-        ("valid=False", "success=True", "doing nothing wins"),
+        ("(self.low + self.high) // 2", "self.low", "the expert solves"),
+        ("valid=False", "success=True", "doing nothing solves"),
         ('"Guess."', 'str(__import__("os").getpid())', "replays that differ"),
     ],
 )
-def test_the_check_finds_each_fault(tmp_path, capsys, old, new, failure):
+def test_the_check_finds_each_defect(tmp_path, capsys, old, new, failure):
     assert not check(edited_example(tmp_path, (old, new)), {}, 10)
     assert f"FAIL {failure}" in capsys.readouterr().out
 

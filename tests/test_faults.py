@@ -96,7 +96,7 @@ def assert_same_metrics(run, other, **tolerance):
 
 
 def assert_same(run, other):
-    """Workers answer at their own pace, so the sampler's batches, and the last digits of its figures, may differ."""
+    """Workers answer at their own pace, so the sampler's batches, and the last digits of its metrics, may differ."""
     assert_same_metrics(run, other, abs=1e-5)
     for name in ("model/model.safetensors", "episodes.jsonl", "evaluations.jsonl", "result.json", "picture.json"):
         assert (run / name).read_bytes() == (other / name).read_bytes(), name
@@ -122,7 +122,7 @@ def test_killed_in_a_step_and_in_a_save(start, unbroken, tmp_path, method, ranks
 def test_a_signal_saves_every_finished_update(start, unbroken, tmp_path, method, ranks):
     """Among rollouts it stops at once. While it trains, it finishes that update. One rank's signal is enough."""
     output = start(method, ranks, tmp_path, "hook(Player, '_run', 2, send(signal.SIGINT), True)").wait(130)
-    assert saved(tmp_path) == 1 and "continues after update 1" in output and "Traceback" not in output
+    assert saved(tmp_path) == 1 and "resumes after update 1" in output and "Traceback" not in output
     start(method, ranks, tmp_path, "hook(Student, 'step', 3, send(signal.SIGTERM))", save_every=0).wait(143)
     assert saved(tmp_path) == 3
     start(method, ranks, tmp_path).wait()
@@ -133,7 +133,7 @@ def test_a_signal_saves_every_finished_update(start, unbroken, tmp_path, method,
 def test_a_signal_waits_for_a_save_but_not_for_ever(start, tmp_path, slow):
     hooks = "from common import stopping\nstopping._GRACE = 1\n"
     hooks += f"after = lambda seconds: lambda *_: [send(15)(), time.sleep(seconds)]\nhook({slow})"
-    assert "continues after update 2" in start("gats", 1, tmp_path, hooks).wait(143)
+    assert "resumes after update 2" in start("gats", 1, tmp_path, hooks).wait(143)
 
 
 def test_a_hung_worker_does_not_outlive_a_killed_run(start, tmp_path):
@@ -159,19 +159,19 @@ def test_a_full_disk(start, unbroken, tmp_path, method, ranks):
 @pytest.mark.parametrize(
     ("fault", "isolated"), [("raise", False), *((f, True) for f in ("raise", "die", "exit", "hang"))]
 )
-def test_a_fault_costs_its_own_episode_and_changes_no_other(student, tmp_path, capsys, fault, isolated):
-    def play(**env_args):
+def test_an_environment_error_costs_its_own_episode_and_changes_no_other(student, tmp_path, capsys, fault, isolated):
+    def roll_out(**env_args):
         changes = {"env": FRAGILE, "env_args": env_args, "env_workers": 1, "env_timeout": 5 if fault == "hang" else 600}
         with Run(Settings(**SMALL | changes, student=student, out=str(tmp_path)), __file__) as run:
             _, player = run.load()
             episodes = flatten(player.play([f"train {i}" for i in range(8)], 1, 0))
             return [(e.task, e.success, [(t.reply, t.observation) for t in e.turns]) for e in episodes], player.faults
 
-    whole, _ = play(isolated=False)
+    whole, _ = roll_out(isolated=False)
     victim = next(task for task, _, turns in whole if len(turns) == 3)
     assert sum(len(turns) == 3 for *_, turns in whole) > 1  # another is under way in the same worker
     others = [episode for episode in whole if episode[0] != victim]
-    assert play(fault=fault, tasks=[victim], turn=2, isolated=isolated) == (others, 1)
+    assert roll_out(fault=fault, tasks=[victim], turn=2, isolated=isolated) == (others, 1)
     causes = {"raise": "OSError: The simulator is broken", "hang": "--env_timeout of 5"}
     assert causes.get(fault, "died with status -9") in capsys.readouterr().err
 
@@ -186,15 +186,15 @@ def test_a_broken_task_is_counted_and_never_trained_on(start, tmp_path, method, 
     assert "broke on 'train 3'" in start(method, ranks, tmp_path, spy, **changes).wait()
     final = result(tmp_path)["details"]["final"]["test"]
     assert final["episodes"] == 6 and final["env_faults"] >= 1
-    faults = sum(line["env_faults"] for line in lines(tmp_path / "metrics.jsonl"))
+    errors = sum(line["env_faults"] for line in lines(tmp_path / "metrics.jsonl"))
     if method in ("gats", "ovcsd"):  # five updates are one epoch of gats, and two of ovcsd
-        assert faults == {"gats": 2, "ovcsd": 4}[method]
+        assert errors == {"gats": 2, "ovcsd": 4}[method]
     if method == "opd_evolver":
-        assert faults and all(record["source_task"] != "train 3" for record in lines(tmp_path / "memory.jsonl"))
+        assert errors and all(record["source_task"] != "train 3" for record in lines(tmp_path / "memory.jsonl"))
 
 
 @pairs(("pi_selection", 1), ("opd_evolver", 1))
-def test_persistent_faults_end_the_run(start, tmp_path, method, ranks):
+def test_persistent_environment_errors_end_the_run(start, tmp_path, method, ranks):
     env_args = {"fault": "raise", "tasks": [f"train {i}" for i in range(10)], "isolated": False}
     more = {"stream_tasks": 200} if method == "opd_evolver" else {}
     output = start(method, ranks, tmp_path, env_args=env_args, **more).wait(1)
@@ -234,7 +234,7 @@ def test_a_dead_rank_ends_one_that_is_busy_and_in_no_collective(start, tmp_path,
 
 
 @pairs(("gats", 2), ("opd_evolver", 2))
-def test_continuing_on_another_number_of_ranks(start, unbroken, tmp_path, method, ranks):
+def test_resuming_on_another_number_of_ranks(start, unbroken, tmp_path, method, ranks):
     start(method, ranks, tmp_path, "hook(Student, 'step', 3, send(9))").wait(-9)
     assert "after update 2" in start(method, 3 - ranks, tmp_path).wait()
     straight = unbroken(method, ranks)
@@ -258,7 +258,7 @@ def test_a_second_run_in_one_folder_is_refused(start, unbroken, tmp_path, method
     assert_same(out, unbroken(method, ranks))
 
 
-def test_two_torchrun_nodes_end_when_one_is_killed_and_then_continue(settings, tmp_path):
+def test_two_torchrun_nodes_end_when_one_is_killed_and_then_resume(settings, tmp_path):
     def nodes(updates):
         meeting = ["--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
         script = [ROOT / "gats.py", *flags(**settings | {"updates": updates, "save_every": 1, "env": FRAGILE})]
@@ -285,7 +285,7 @@ def test_two_torchrun_nodes_end_when_one_is_killed_and_then_continue(settings, t
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.grid)])
-def test_a_teachers_stage_ends_with_its_run(start, tmp_path, number):
+def test_a_teachers_training_ends_with_its_run(start, tmp_path, number):
     changes = {"teacher_score": None, "teacher_updates": 10_000}
     job = start("gats", 1, tmp_path / "run", f"os.chdir('{tmp_path}')", **changes)
     wait_until(lambda: any(tmp_path.glob("runs/stages/*/checkpoint/state.json")))
@@ -296,11 +296,11 @@ def test_a_teachers_stage_ends_with_its_run(start, tmp_path, number):
 # What a run says, and what it keeps out
 
 
-def warnings_of(capsys, lines, wins=(True, False), **changes):
+def warnings_of(capsys, lines, successes=(True, False), **changes):
     health = Health(Settings(precision="fp32", **changes))
     sound = {"success": 0.5, "env_steps": 9, "cut_off_replies": 0.4, "valid_actions": 0.6, "logprob_gap": 1e-5}
     for line in lines:
-        episodes = [Episode("a", success=won) for won in wins] + [Episode("b", success=True)]
+        episodes = [Episode("a", success=success) for success in successes] + [Episode("b", success=True)]
         health.check(sound | {"context_overflows": 0} | line, episodes)
     return capsys.readouterr().out.splitlines()
 
@@ -323,17 +323,17 @@ def test_groups_without_a_signal_are_reported_after_a_while(capsys):
     assert warnings_of(capsys, [{}] * 9, [False, False]) == []
     assert warnings_of(capsys, [{}] * 30, [False], group_size=1) == []
     (warning,) = warnings_of(capsys, [{}] * 30, [False, False])
-    assert "both a win and a loss" in warning
+    assert "both a success and a failure" in warning
 
 
 def test_a_run_warns_of_its_own_waste(student, tmp_path, capsys):
     changes = {"env_args": {"winnable": False}, "updates": 11, "max_turns": 1, "group_size": 2}
     grpo.train(grpo.Config(**SMALL | changes, student=student, out=str(tmp_path)))
     output = capsys.readouterr().out
-    assert output.count("both a win and a loss") == output.count("are cut off") == 1
+    assert output.count("both a success and a failure") == output.count("are cut off") == 1
 
 
-def test_no_figure_of_an_evaluation_takes_a_fault_for_a_loss(student, tmp_path):
+def test_no_metric_of_an_evaluation_takes_an_environment_error_for_a_failure(student, tmp_path):
     def stream(tasks, key):
         broken = {"evaluation 0": [0, 1], "evaluation 1": [1]}[key]
         return [
@@ -346,9 +346,9 @@ def test_no_figure_of_an_evaluation_takes_a_fault_for_a_loss(student, tmp_path):
     ) as run:
         run.load()
         list(run.updates(stream))
-    figures = lines(tmp_path / "evaluations.jsonl")[0]["splits"]["test"]
-    assert (figures["success"], figures["episodes"], figures["along_stream"]) == (1, 11, [1, None, 1, 1, 1, 1, 1])
-    assert figures["tasks_by_wins"][:2] == [0, 0] and figures["tasks_by_wins"][2] >= 4
+    metrics = lines(tmp_path / "evaluations.jsonl")[0]["splits"]["test"]
+    assert (metrics["success"], metrics["episodes"], metrics["along_stream"]) == (1, 11, [1, None, 1, 1, 1, 1, 1])
+    assert metrics["tasks_by_wins"][:2] == [0, 0] and metrics["tasks_by_wins"][2] >= 4
 
 
 def test_an_evaluation_in_which_everything_broke_is_no_result(student, tmp_path):

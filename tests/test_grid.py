@@ -43,5 +43,5 @@ def test_an_update(method, env, teacher, tmp_path):
     assert line["env_steps"] >= 4 and line["env_faults"] == line["context_overflows"] == 0
     assert line["optimizer_steps"] == 1 and line["logprob_gap"] < 1e-3 and result(tmp_path / "run")["updates"] == 1
     assert ("score" in line) == (env != "minihack")
-    if method is not ovcsd:  # a random model wins nothing, so it has no rescue to learn from
+    if method is not ovcsd:  # a random model never succeeds, so it has no rescue to learn from
         assert line["gradient_norm"] > 0

@@ -62,9 +62,11 @@ def test_a_shipped_model_speaks_commands_and_follows_a_hint_but_knows_no_world(n
     cfg = laptop(grpo, "--student", name, "--env_args", '{"world": 5}', "--out", tmp_path)
     with Run(cfg, __file__) as run:
         _, player = run.load()
-        blind, told = (flatten(player.play(run.splits["train"], 3, 0, hint=hint)) for hint in (None, run.env.skills))
-    assert summarize(blind)["valid_actions"] > 0.9
-    assert success_rate(blind) < 0.03 and success_rate(told) > 0.9
+        without_hint, with_hint = (
+            flatten(player.play(run.splits["train"], 3, 0, hint=hint)) for hint in (None, run.env.skills)
+        )
+    assert summarize(without_hint)["valid_actions"] > 0.9
+    assert success_rate(without_hint) < 0.03 and success_rate(with_hint) > 0.9
 
 
 def test_pretraining_keeps_out_of_the_labs_worlds_and_makes_a_usable_model(tmp_path, monkeypatch):
@@ -84,14 +86,14 @@ def test_pretraining_keeps_out_of_the_labs_worlds_and_makes_a_usable_model(tmp_p
 def test_a_slip_is_context_and_is_not_trained_on():
     chat, slips = pretrain.Chat(models.load_tokenizer(models.resolve("tiny"))), 0
     for seed in range(50):
-        *_, exchanges = pretrain._play(random.Random(seed), chat.encode)
+        *_, exchanges = pretrain._act(random.Random(seed), chat.encode)
         turns = pretrain._episode(chat, random.Random(seed)).turns
         assert [turn.text for turn in turns] == [command for command, _, slip in exchanges if not slip]
         slips += len(exchanges) - len(turns)
     assert slips > 10
 
 
-def test_a_run_continues_from_its_own_copy_when_the_shipped_model_changes(tmp_path, monkeypatch, student):
+def test_a_run_resumes_from_its_own_copy_when_the_shipped_model_changes(tmp_path, monkeypatch, student):
     monkeypatch.setattr(models, "_SHIPPED", Path(shutil.copytree(ROOT / "lab" / "models", tmp_path / "shipped")))
     short = ["--eval_tasks", 1, "--lora_rank", 2, "--invalid_penalty", 1]  # with LoRA, the checkpoint needs its base
     for name, updates in (("whole", 3), ("parts", 1)):
@@ -110,9 +112,9 @@ def test_gats_learns_lets_go_and_passes_its_teacher(tmp_path):
     """The regression test of learning: the demo's own settings."""
     teacher, run = tmp_path / "teacher", tmp_path / "run"
     cfg = laptop(gats, "--teacher", teacher, "--eval_every", 0, "--out", run)
-    stage = ["--updates", cfg.teacher_updates, "--lr", cfg.teacher_lr, "--eval_tasks", 0]
-    stage += ["--tasks_per_update", cfg.teacher_tasks_per_update]
-    grpo.train(laptop(grpo, "--student", "tiny-teacher", *stage, "--out", teacher))
+    flags = ["--updates", cfg.teacher_updates, "--lr", cfg.teacher_lr, "--eval_tasks", 0]
+    flags += ["--tasks_per_update", cfg.teacher_tasks_per_update]
+    grpo.train(laptop(grpo, "--student", "tiny-teacher", *flags, "--out", teacher))
     gats.train(cfg)
     result, metrics = json.loads((run / "result.json").read_text()), lines(run / "metrics.jsonl")
     assert result["before"]["test"] < 0.05 and result["teacher_score"] > 0.04
@@ -254,7 +256,7 @@ def test_a_run_that_waits_for_another_keeps_no_core_idle(tmp_path, monkeypatch):
     assert ended == ["other", "last", "slow", "its_test"]
 
 
-def test_ctrl_c_ends_every_run_and_the_same_command_continues(tmp_path):
+def test_ctrl_c_ends_every_run_and_the_same_command_resumes(tmp_path):
     (tmp_path / "plan.yaml").write_text(PLAN.replace("--updates 2", "--updates 12 --save_every 1"))
     command = [sys.executable, "-m", "lab.reproduce", str(tmp_path / "plan.yaml"), "--out", str(tmp_path / "out")]
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job passes on "ignore"
@@ -264,7 +266,7 @@ def test_ctrl_c_ends_every_run_and_the_same_command_continues(tmp_path):
         time.sleep(0.01)
     os.killpg(started.pid, signal.SIGINT)
     _, errors = started.communicate(timeout=60)  # all its processes hold the pipe
-    assert errors == "Stopped. The same command continues.\n"
+    assert errors == "Stopped. The same command resumes.\n"
     reproduce(str(tmp_path / "plan.yaml"), tmp_path / "out")
     assert [len(run["curve"]) for run in lines(tmp_path / "out" / "runs.jsonl")] == [12, 12]
 
@@ -287,7 +289,7 @@ def test_ctrl_c_ends_every_run_and_the_same_command_continues(tmp_path):
         ("arms:", "arms: [", "is not an experiment"),
     ],
 )
-def test_a_faulty_experiment_is_refused_before_any_run(tmp_path, old, new, message):
+def test_a_malformed_experiment_is_refused_before_any_run(tmp_path, old, new, message):
     (tmp_path / "plan.yaml").write_text(PLAN.replace(old, new))
     with pytest.raises(UsageError, match=message):
         reproduce(str(tmp_path / "plan.yaml"), tmp_path / "out")

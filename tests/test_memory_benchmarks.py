@@ -1,4 +1,4 @@
-"""MemoryArena and AMA-Bench, on tasks of our own in the makers' formats, with a scripted judge on loopback."""
+"""MemoryArena and AMA-Bench, on tasks of our own in the upstream formats, with a scripted judge on loopback."""
 
 import json
 import re
@@ -103,10 +103,10 @@ def test_a_paper_passes_by_its_last_answer_and_scores_its_share(judge, answers, 
     env = make("memoryarena", judge.args)
     assert (env.splits(), env.max_turns) == ({"math": ["math/0"], "physics": ["physics/0"]}, 3)
     env.reset("math/0"), env.step("it is two")  # nothing of this is left
-    opening, steps = env.reset("math/0"), [env.step(answer) for answer in answers]
+    initial, steps = env.reset("math/0"), [env.step(answer) for answer in answers]
     assert [(step.done, step.success) for step in steps] == [(False, False), (False, False), (True, success)]
     assert [step.score for step in steps] == [n / 3 for n in thirds]
-    shown = [opening, *(step.observation for step in steps)]
+    shown = [initial, *(step.observation for step in steps)]
     for turn, text in enumerate(shown):
         assert [question in text for question in DOUBLING["questions"]] == [turn == n for n in range(3)]
         assert not any(answer in text for answer in DOUBLING["answers"])
@@ -127,12 +127,12 @@ def test_a_short_run_is_shown_whole_and_each_question_is_a_task(judge):
     env = make("ama_bench", judge.args)
     types = {task: env.task_type(task) for task in env.splits()["test"]}
     assert types == {"0/1": "causal_inference", "0/2": "state_updating", "1/1": "other"}
-    opening = env.reset("0/2")
-    assert opening.startswith(
+    initial = env.reset("0/2")
+    assert initial.startswith(
         "The agent's task: Make tea.\n\nStep 0\nAction: \nObservation: A cold kettle.\n\n"
         "Step 1\nAction: boil\nObservation: It whistles.\n\nQuestion: How is the kettle now?\n"
     )
-    assert env.goal("0/2", opening) == "How is the kettle now?"
+    assert env.goal("0/2", initial) == "How is the kettle now?"
     assert env.step(env.parse("<think>cold</think><action>It is hot.</action>")).success
     assert judge.cases == [
         {"context": "Make tea.", "question": "How is the kettle now?", "reference": "hot", "answer": "It is hot."}
@@ -169,7 +169,7 @@ def test_the_judge_is_spared_what_is_plain_and_a_vague_verdict_is_no(judge, caps
 
 
 @pytest.mark.parametrize(("name", "task"), [("memoryarena", "physics/0"), ("ama_bench", "0/1")])
-def test_a_local_judge_stays_in_the_trainer_and_its_failure_is_no_loss(name, task, judge, monkeypatch):
+def test_a_local_judge_stays_in_the_trainer_and_its_error_is_no_failure(name, task, judge, monkeypatch):
     monkeypatch.setattr(_speaker, "_ask_local", lambda *_: 1 / 0)
     env = make(name)
     assert not env.isolated and make(name, judge.args).isolated

@@ -14,7 +14,7 @@ import pytest
 
 from envs import UsageError, make
 from envs import minihack as module
-from envs._minihack_expert import _Expert
+from envs._minihack_expert import Expert
 
 pytestmark = [
     pytest.mark.benchmark,
@@ -51,9 +51,9 @@ def test_the_fixed_room_as_text(env):
     assert [(step.done, step.success) for step in steps] == [(False, False)] * 2 + [(True, True)] * 2
 
 
-def test_a_time_out_is_not_a_win(env):
+def test_a_time_out_is_not_a_success(env):
     env.reset("Room-5x5/0")
-    steps = [env.step(action) for action in ["east", "west"] * 50]  # the makers allow 100 steps
+    steps = [env.step(action) for action in ["east", "west"] * 50]  # upstream allows 100 steps
     assert [step.done for step in steps] == [False] * 99 + [True]
     assert not any(step.success for step in steps)
 
@@ -61,7 +61,7 @@ def test_a_time_out_is_not_a_win(env):
 def test_a_seed_fixes_the_level_in_any_slot_and_order(env):
     tasks = env.splits()["test"][:8]
     alone = {task: (env.reset(task), demonstrate(env, task)) for task in tasks}
-    assert len({opening for opening, _ in alone.values()}) == len(tasks)
+    assert len({initial for initial, _ in alone.values()}) == len(tasks)
     slots = {task: make("minihack") for task in reversed(tasks)}
     for task, slot in slots.items():
         slot.reset(f"{env.task_type(task)}/7")
@@ -76,15 +76,15 @@ def test_a_seed_fixes_the_level_in_any_slot_and_order(env):
 
 
 def test_the_phase_of_the_moon_comes_from_the_seed(env):
-    openings = set()
+    mentions_moon = set()
     for seed in range(16):
         env.reset(f"Room-5x5/{seed}")
-        openings.add(b"moon" in env._game.last_observation[env._game._message_index].tobytes())
-    assert openings == {True, False}
+        mentions_moon.add(b"moon" in env._game.last_observation[env._game._message_index].tobytes())
+    assert mentions_moon == {True, False}
 
 
 @pytest.mark.parametrize("level", module._TURNS)
-def test_the_expert_wins(level):
+def test_the_expert_succeeds(level):
     with closing(make("minihack", {"levels": [level]})) as env:
         for task in env.splits()["test"][:2]:
             assert demonstrate(env, task)[-1][1].success
@@ -112,7 +112,7 @@ def test_the_key_opens_the_door(env):
 )
 def test_the_expert_on_drawn_maps(picture, has_key, advice):
     seen = {(x, y): sign for y, row in enumerate(picture.split("/")) for x, sign in enumerate(row)}
-    assert _Expert().advise(seen, next(cell for cell in seen if seen[cell] == "@"), has_key) == advice
+    assert Expert().advise(seen, next(cell for cell in seen if seen[cell] == "@"), has_key) == advice
 
 
 def test_splits_share_no_seed(env):
@@ -121,7 +121,7 @@ def test_splits_share_no_seed(env):
     assert not {task.split("/")[1] for task in splits["train"]} & {task.split("/")[1] for task in splits["test"]}
 
 
-def test_any_text_and_any_play_are_survived(env):
+def test_any_text_and_any_moves_are_survived(env):
     draw = random.Random(0)
     for task in env.splits()["train"][:4]:
         env.reset(task)
@@ -162,7 +162,7 @@ def test_a_killed_process_leaves_no_folder(tmp_path):
     assert folders and not list(tmp_path.iterdir())
 
 
-def test_bad_input_names_its_mend(env, tmp_path, monkeypatch):
+def test_bad_input_names_its_fix(env, tmp_path, monkeypatch):
     for levels in ("River", [], ["Moat"], [["River"]], None):
         with pytest.raises(UsageError, match="levels must list some of Room-5x5"):
             make("minihack", {"levels": levels})

@@ -7,18 +7,18 @@ from envs.chores import Chores
 HOME, AWAY = ({"env": "chores", "env_args": {"world": world}} for world in (1, 2))
 
 
-def test_each_task_plays_as_in_its_own_environment():
+def test_each_task_runs_as_in_its_own_environment():
     mix = make("mix", {"train": [HOME, {"env": PARITY}], "test": AWAY | {"splits": ["train", "test"]}, "home": HOME})
     assert {split: len(tasks) for split, tasks in mix.splits().items()} == {"train": 82, "test": 96, "home": 24}
     for task, own in [("train.1:wash cup", Chores(1)), ("test.1:wash cup", Chores(2))]:
-        opening = mix.reset(task)
-        assert opening == f"{own.instructions}\n\n{own.reset('wash cup')}" and not mix.instructions
-        assert mix.goal(task, opening) == own.reset("wash cup") and mix.skills(task) == own.skills("wash cup")
+        initial = mix.reset(task)
+        assert initial == f"{own.instructions}\n\n{own.reset('wash cup')}" and not mix.instructions
+        assert mix.goal(task, initial) == own.reset("wash cup") and mix.skills(task) == own.skills("wash cup")
         assert [mix.step(command).success for command in own.solution("wash cup")] == [False, False, True]
     assert [mix.task_type(task) for task in ("train.1:cup", "test.1:cup")] == ["chores 1: tidy", "tidy"]
 
 
-def test_a_part_keeps_its_turn_limit_and_shared_instructions_stand_once():
+def test_a_part_keeps_its_turn_limit_and_shared_instructions_appear_once():
     mix = make("mix", {"train": [HOME, {"env": PARITY, "env_args": {"winnable": False}}]})
     mix.reset("train.2:train 0")
     assert mix.max_turns == 5 and [mix.step("a").done for _ in range(3)] == [False, False, True]

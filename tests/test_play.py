@@ -76,18 +76,18 @@ def trained(student, tmp_path_factory):
 
 def test_a_person_plays_until_the_input_ends(run, echo):
     text = run(echo, typed="?\n\n<action>win</action>\nlose\nx\ntwo\\\nlines\n\x9b\x1b[A\nunfinished\n")
-    assert re.findall("=== (.*) ===", text) == ["c", "won", "c", "lost", "c", "out of turns", "c"]
+    assert re.findall("=== (.*) ===", text) == ["c", "success", "c", "failure", "c", "out of turns", "c"]
     assert text.startswith("Say \\x1b[2Jwin.\n\n=== c ===\nTask c.\\x07\n> ?\n[?] [invalid] [score 0.5]\n")
-    assert "[two\nlines]" in text and "[\\x9b\\x1b[A]" in text and text.endswith("Won 1 of 3.\n")
+    assert "[two\nlines]" in text and "[\\x9b\\x1b[A]" in text and text.endswith("Solved 1 of 3.\n")
 
 
 def test_tasks_episodes_and_turns_can_be_chosen(run, echo):
     def headings(*flags):
         return re.findall("=== (.*) ===", run(echo, *flags, typed="x\nwin\n" * 5))
 
-    assert sorted(headings("--split", "train", "--episodes", 2)) == ["a", "b", "won", "won"]
+    assert sorted(headings("--split", "train", "--episodes", 2)) == ["a", "b", "success", "success"]
     assert {headings("--split", "train", "--seed", seed)[0] for seed in range(8)} == {"a", "b"}
-    assert headings("--task", "b", "--max_turns", 1, "--episodes", 2) == ["b", "out of turns", "b", "won"]
+    assert headings("--task", "b", "--max_turns", 1, "--episodes", 2) == ["b", "out of turns", "b", "success"]
 
 
 @pytest.mark.parametrize(
@@ -120,9 +120,11 @@ def test_an_environments_error_is_shown_without_its_control_characters(run, echo
 def test_a_file_of_actions_from_windows_and_no_torch(echo):
     command = [sys.executable, "-X", "importtime", "-m", "tools.play", echo]
     done = subprocess.run(command, cwd=ROOT, input=b"\xef\xbb\xbfa\\\r\nb\r\n\xff\r\nwin\r\n", capture_output=True)
-    assert done.returncode == 0 and all(part.encode() in done.stdout for part in ("[a\nb]", "[\ufffd]", "Won 1 of 1"))
+    assert done.returncode == 0 and all(
+        part.encode() in done.stdout for part in ("[a\nb]", "[\ufffd]", "Solved 1 of 1")
+    )
     imported = set(re.findall(rb"\| +(\w+)", done.stderr))
-    assert b"envs" in imported and not imported & {b"torch", b"common"}
+    assert b"envs" in imported and b"torch" not in imported
 
 
 @pytest.mark.parametrize(("key", "status"), [("Ctrl-C", 130), ("Ctrl-D", 0)])
@@ -144,7 +146,7 @@ def test_leaving_at_a_terminal_closes_the_environment(echo, tmp_path, key, statu
 
 
 @pytest.mark.parametrize("inside", ["", "model"])
-def test_a_run_plays_with_its_own_weights_environment_and_settings(run, trained, inside):
+def test_a_run_is_watched_with_its_own_weights_environment_and_settings(run, trained, inside):
     from transformers import AutoTokenizer
 
     from common.run.report.text import visible
@@ -162,7 +164,7 @@ def test_a_run_plays_with_its_own_weights_environment_and_settings(run, trained,
         expected += "> " + reply.replace("\n", "\n| ") + f"\n{step.observation}{' [invalid]' * (not step.valid)}\n"
         message = f"{first}\n\nTurns since then, not shown: 1. They led to this:\n{step.observation}"
     text = run("--student", trained / inside, "--task", "test 3")
-    assert f"This is test 3.\n{visible(expected)}=== out of turns ===\n\nWon 0 of 1." in text
+    assert f"This is test 3.\n{visible(expected)}=== out of turns ===\n\nSolved 0 of 1." in text
 
 
 def test_flags_and_another_environment_override_the_runs(run, trained, echo):

@@ -95,13 +95,13 @@ def test_matching(load, answer, reply, right):
 
 def test_the_student_sees_neither_hint_nor_answer(load):
     env = load([{"id": 7, "question": "Which bird?", "answer": "wren", "hint": "tiny", "type": "Birds"}])
-    opening = env.reset("7")
-    seen = env.instructions + opening + env.step("owl").observation
+    initial = env.reset("7")
+    seen = env.instructions + initial + env.step("owl").observation
     assert "Which bird?" in seen and "wren" not in seen and "tiny" not in seen
-    assert (env.goal("7", opening), env.skills("7"), env.task_type("7")) == ("Which bird?", "tiny", "birds")
+    assert (env.goal("7", initial), env.skills("7"), env.task_type("7")) == ("Which bird?", "tiny", "birds")
 
 
-def test_an_answer_stands_in_for_a_missing_hint_with_one_warning(load, capsys):
+def test_an_answer_replaces_a_missing_hint_with_one_warning(load, capsys):
     rows = [*sums([1], id="a", hint="Count on."), *sums([2], id="b", hint=float("nan")), *sums([3], id="c")]
     assert [*map(load(rows, answer_as_hint=False).skills, "abc")] == ["Count on.", "", ""]
     assert not capsys.readouterr().err
@@ -173,7 +173,7 @@ def test_text_stays_as_typed(load):
         ('{"question": "Two?", "answer": "<answer></answer>"}', '"answer" is missing or empty'),
         ('{"question": "Two?", "answer": {"text": 2}}', '"answer" must be a text'),
         ('{"question": "Two?", "answer": 2, "hint": ["a"]}', '"hint" must be a text'),
-        ('{"question": "Two?", "answer": 2, "Answer": 3}', '"Answer" stands twice'),
+        ('{"question": "Two?", "answer": 2, "Answer": 3}', '"Answer" appears twice'),
         ('{"question": "One?", "answer": 2}', "line 1 has the same question"),
         ('{"question": "Two?", "answer": 2, "id": "x"}', "line 2 has the same id"),
         ('{"question": "One?", "answer": 1, "id": "y", "split": "test"}', "line 1 has the same question in another"),

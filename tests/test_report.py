@@ -23,15 +23,15 @@ ROOT = Path(__file__).parent.parent
 MARKUP = '</pre></title></svg>"><script>document.title=1</script><img src=none.png>&lt;'
 
 
-def turn(reply="go north", pull=None, **more):
-    scored = {"tokens": re.findall(r" ?[^ ]+", reply), "pull": pull} if pull else {}
+def turn(reply="go north", log_ratios=None, **more):
+    scored = {"tokens": re.findall(r" ?[^ ]+", reply), "pull": log_ratios} if log_ratios else {}
     return {"reply": reply, "observation": "A room.", "valid": True, "mistake": None, **scored, **more}
 
 
-def episode(update, pull=None, **more):
-    told = {"privileged": f"hint {update}"} if pull else {}
+def episode(update, log_ratios=None, **more):
+    hint = {"privileged": f"hint {update}"} if log_ratios else {}
     usual = {"task": f"task {update}", "opening": "Find it.", "success": False, "ending": "done", "score": None}
-    return {"update": update, **usual, "turns": [turn(pull=pull)], **told, **more}
+    return {"update": update, **usual, "turns": [turn(log_ratios=log_ratios)], **hint, **more}
 
 
 def fill(folder, config=None, picture=None, result=None, **logs):
@@ -97,7 +97,7 @@ def everything_says(words, folder, count=1):
     episodes = [
         episode(i, [1], label=words[i:], task=words, opening=words, privileged=words, turns=turns) for i in (1, 9)
     ]
-    figures = {"success": 0.5, "by_type": {name: {"success": 1, "episodes": 1} for name in [*names, "other"]}}
+    measured = {"success": 0.5, "by_type": {name: {"success": 1, "episodes": 1} for name in [*names, "other"]}}
     section = {"title": words, "caption": words}
     return fill(
         folder,
@@ -105,7 +105,7 @@ def everything_says(words, folder, count=1):
         picture=[section | {"curves": names}, section | {"text": words}, section | {"table": [names] * 2}] * count,
         result=dict.fromkeys(names, words),
         metrics=[{"update": i, "event": words, "seconds": 1, **dict.fromkeys(names, i)} for i in range(1, count + 2)],
-        evaluations=[{"update": 0, "splits": dict.fromkeys(names, figures)}],
+        evaluations=[{"update": 0, "splits": dict.fromkeys(names, measured)}],
         episodes=episodes,
     )
 
@@ -116,8 +116,8 @@ def test_the_result_and_the_curves_show_the_logs(tmp_path):
         {"update": i, "success": v, "env_steps": 700, "seconds": 2, "kl": -3 * i} for i, v in enumerate(values, 1)
     ]
     metrics[2]["event"] = "teacher withdrawn"
-    figures = {"interval": [0.5, 0.9], "valid_actions": 0.99, "episodes": 64}
-    evaluations = [{"update": u, "splits": {"test": {"success": s, **figures}}} for u, s in [(0, 0.125), (5, 0.75)]]
+    measured = {"interval": [0.5, 0.9], "valid_actions": 0.99, "episodes": 64}
+    evaluations = [{"update": u, "splits": {"test": {"success": s, **measured}}} for u, s in [(0, 0.125), (5, 0.75)]]
     root = page(fill(tmp_path, metrics=metrics, evaluations=evaluations))
     assert "Unfinished, at update 6 of 10: 4,200 environment steps and 12.0 seconds" in text(root)
     assert rows(root.find(".//*[@id='result']"))[1] == ["test", "12.5%", "75.0%", "50.0% to 90.0%", "99.0%", "64"]
@@ -148,7 +148,7 @@ def test_thinning_keeps_the_mean_and_a_single_spike(tmp_path):
     assert (height, update) == (approx(100, abs=0.2), approx(7777, abs=80))
 
 
-def test_each_token_has_the_colour_and_the_value_of_its_pull(tmp_path):
+def test_each_token_has_the_colour_and_the_value_of_its_log_ratio(tmp_path):
     turns = [turn("a b c d e f", [5.0, 0.5, 0.01, -0.2, -1.5, None]), turn("unscored", valid=False)]
     shown = page(fill(tmp_path, episodes=[episode(1, [1], turns=turns)])).find(".//*[@class='episode']")
     scored, plain = shown.findall(".//*[@class='turn']")
@@ -161,7 +161,7 @@ def test_each_token_has_the_colour_and_the_value_of_its_pull(tmp_path):
         (" f", None, "no value"),
     ]
     assert [text(part) for part in plain] == ["2", "unscored", "invalid"]
-    assert text(shown.find(".//aside/pre")) == "hint 1" and "mean pull +0.762" in text(shown)
+    assert text(shown.find(".//aside/pre")) == "hint 1" and "mean log-ratio +0.762" in text(shown)
 
 
 def test_each_label_is_shown_early_and_late(tmp_path):
@@ -173,13 +173,13 @@ def test_each_label_is_shown_early_and_late(tmp_path):
 
 def test_after_a_withdrawal_the_last_scored_episode_and_the_newest_are_shown(tmp_path):
     log = [e for u in range(1, 21) for e in [episode(u), *[episode(u, [1, 1])] * (u <= 14)]]
-    shown = [(summary.split()[1], "pull" in summary) for summary in summaries(page(fill(tmp_path, episodes=log)))]
+    shown = [(summary.split()[1], "log-ratio" in summary) for summary in summaries(page(fill(tmp_path, episodes=log)))]
     assert shown == [("1", True), ("2", True), ("14", True), ("20", False)]
 
 
 def test_an_episode_that_was_logged_twice_is_shown_once(tmp_path):
     (summary,) = summaries(page(fill(tmp_path, episodes=[episode(1), episode(1, [1, 1])])))
-    assert "mean pull +1" in summary
+    assert "mean log-ratio +1" in summary
 
 
 def test_the_methods_picture(tmp_path):

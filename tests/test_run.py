@@ -1,4 +1,4 @@
-"""Settings, run folders, continuing and bad input, as a user meets them."""
+"""Settings, run folders, resuming and bad input, as a user meets them."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def test_a_run_folder_holds_what_it_promises(settings):
     result = json.loads((out / "result.json").read_text())
     final = result["details"]["final"]["test"]
     assert (result["format"], result["final"], final["episodes"]) == (1, {"test": final["success"]}, 14)
-    assert {kind: figures["episodes"] for kind, figures in final["by_type"].items()} == {"even": 8, "odd": 6}
+    assert {kind: metrics["episodes"] for kind, metrics in final["by_type"].items()} == {"even": 8, "odd": 6}
     assert sum(f["success"] * f["episodes"] for f in final["by_type"].values()) == approx(final["success"] * 14)
 
 
@@ -120,7 +120,7 @@ def test_a_finished_run_can_be_made_longer(settings, tmp_path, changes):
     assert [path.name for path in Path(settings["out"]).glob("checkpoint/update-*")] == ["update-4"]
 
 
-def test_continuing_with_other_settings_is_refused_by_name(settings, student, tmp_path):
+def test_resuming_with_other_settings_is_refused_by_name(settings, student, tmp_path):
     gats.train(gats.Config(**settings))
     before = outcome(settings["out"])
     with pytest.raises(UsageError, match=r"--updates was 2 and is now 1\n  --lr was 0.001 and is now 0.5"):
@@ -128,10 +128,10 @@ def test_continuing_with_other_settings_is_refused_by_name(settings, student, tm
     with pytest.raises(UsageError, match="another script"):
         grpo.train(grpo.Config(**SMALL, student=student, out=settings["out"]))
     assert outcome(settings["out"]) == before
-    clone = SMALL | {"student": student, "out": str(tmp_path / "clone"), "score_tasks": 1}
-    sft.train(sft.Config(**clone))
+    for_sft = SMALL | {"student": student, "out": str(tmp_path / "clone"), "score_tasks": 1}
+    sft.train(sft.Config(**for_sft))
     with pytest.raises(UsageError, match="--updates was 2 and is now 3"):  # its learning rate depends on --updates
-        sft.train(sft.Config(**clone | {"updates": 3}))
+        sft.train(sft.Config(**for_sft | {"updates": 3}))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_log_is_taken_back_to_its_checkpoint(tmp_path, tail):
     assert [line["update"] for line in folder.read_lines(log)] == [1, 2, "next"]
 
 
-def test_continuing_with_other_tasks_is_refused(settings, tmp_path):
+def test_resuming_with_other_tasks_is_refused(settings, tmp_path):
     (env := tmp_path / "mine.py").write_text(Path(settings["env"]).read_text())
     gats.train(gats.Config(**settings | {"env": str(env)}))
     env.write_text(env.read_text().replace("range(10)", "range(9)"))
@@ -202,7 +202,7 @@ def test_a_finished_run_is_safe_from_another_script_and_from_a_lost_checkpoint(s
 def test_a_run_goes_on_when_no_prompt_fits(settings, capsys):
     gats.train(gats.Config(**settings | {"max_context": 20}))
     assert [line["context_overflows"] for line in lines(Path(settings["out"], "metrics.jsonl"))] == [8, 8]
-    assert capsys.readouterr().out.count("outgrew the context") == 1
+    assert capsys.readouterr().out.count("exceeded the context") == 1
 
 
 @pytest.mark.parametrize(

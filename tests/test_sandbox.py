@@ -49,7 +49,7 @@ def public():
 
 
 @pytest.fixture(params=["this user", "nobody"][: 2 if sys.platform == "linux" and os.geteuid() == 0 else 1])
-def play(request, public):
+def execute(request, public):
     """Runs commands in one new sandbox. The kernel treats root apart, so root also tries an ordinary user."""
     python, user = sys.executable, {}
     if request.param == "nobody":
@@ -57,13 +57,13 @@ def play(request, public):
         if not os.path.exists(python):
             pytest.skip("needs a Python that every user may run: apt install python3")
 
-    def play(*commands, folders=(), **limits):
+    def execute(*commands, folders=(), **limits):
         arguments = [python, "-c", DRIVER, json.dumps([commands, list(map(str, folders)), limits])]
         variables = {"PATH": os.environ["PATH"], "API_KEY": "canary"}
         output = subprocess.check_output(arguments, cwd=public, env=variables, timeout=300, **user)
         return [Result(**result) for result in json.loads(output)]
 
-    return play
+    return execute
 
 
 def running(word):
@@ -90,8 +90,8 @@ def assert_only_private_folders_are_writable(mounts):
     assert {kind for path, kind in writable if path in private} == {"tmpfs"}
 
 
-def test_it_shows_nothing_of_the_user(play, public):
-    mounts, files, variables, descriptors, processes = play(
+def test_it_shows_nothing_of_the_user(execute, public):
+    mounts, files, variables, descriptors, processes = execute(
         "cat /proc/mounts",
         f"ls {public}; find /root /home /tmp /opt /mnt /usr/local /usr/src ! -type d",
         "env; cat /proc/1/environ",
@@ -105,35 +105,35 @@ def test_it_shows_nothing_of_the_user(play, public):
     assert processes.output == "/proc/1 /proc/2\n"
 
 
-def test_it_cannot_reach_a_listener_outside(play):
+def test_it_cannot_reach_a_listener_outside(execute):
     with socket.create_server(("127.0.0.1", 0)) as server:
         command = f"echo hello > /dev/tcp/127.0.0.1/{server.getsockname()[1]}"
-        (inside,) = play(command)
+        (inside,) = execute(command)
         assert "Connection refused" in inside.output
         assert subprocess.run(["bash", "-c", command]).returncode == 0
 
 
-def test_files_last_for_one_sandbox_and_processes_for_one_command(play):
+def test_files_last_for_one_sandbox_and_processes_for_one_command(execute):
     seconds = marker()
-    written, read = play(f"echo kept > /note; setsid sleep {seconds} & echo up > /dev/stderr; exit 3", "cat /note")
+    written, read = execute(f"echo kept > /note; setsid sleep {seconds} & echo up > /dev/stderr; exit 3", "cat /note")
     assert (written, read) == (Result("up\n", 3), Result("kept\n", 0))
     assert not running(seconds)
-    assert play("test -e /note")[0].status == 1
+    assert execute("test -e /note")[0].status == 1
 
 
-def test_a_loop_is_stopped_though_it_ignores_signals(play):
-    looped, after = play("trap '' TERM INT HUP; while ((SECONDS < 40)); do sleep 0.2; done", "echo on", seconds=2)
+def test_a_loop_is_stopped_though_it_ignores_signals(execute):
+    looped, after = execute("trap '' TERM INT HUP; while ((SECONDS < 40)); do sleep 0.2; done", "echo on", seconds=2)
     assert (looped.exceeded, after.output) == ("time", "on\n")
 
 
-def test_a_flood_is_cut(play):
-    flooded, fitting = play("yes | head -c 20M", "yes | head -c 1000", output=1000)
+def test_a_flood_is_cut(execute):
+    flooded, fitting = execute("yes | head -c 20M", "yes | head -c 1000", output=1000)
     assert (flooded, fitting) == (Result("y\n" * 500, 137, "output"), Result("y\n" * 500, 0))
 
 
-def test_all_writable_folders_share_one_small_disk(play):
+def test_all_writable_folders_share_one_small_disk(execute):
     folders = "/ /etc /tmp /usr/local /dev/shm /dev"
-    _, size, _, _, count = play(
+    _, size, _, _, count = execute(
         f"for folder in {folders}; do head -c 6M /dev/zero > $folder/big; done",
         f"for folder in {folders}; do cat $folder/big; done 2>&- | wc -c",
         "mkdir /many",
@@ -146,9 +146,9 @@ def test_all_writable_folders_share_one_small_disk(play):
     assert 100 < int(count.output) < 300
 
 
-def test_memory_is_limited_for_each_process_and_for_all_together(play):
+def test_memory_is_limited_for_each_process_and_for_all_together(execute):
     hold = "dd if=/dev/zero bs=24M count=1 status=none | sleep"  # dd keeps its block until that is read
-    one, four, huge = play(
+    one, four, huge = execute(
         f"{hold} 0.3",
         f"for _ in 1 2 3 4; do {hold} 30 & done; wait",
         "dd if=/dev/zero of=/dev/null bs=300M count=1",
@@ -158,8 +158,8 @@ def test_memory_is_limited_for_each_process_and_for_all_together(play):
     assert "memory exhausted" in huge.output
 
 
-def test_processes_are_limited(play):
-    few, many = play(
+def test_processes_are_limited(execute):
+    few, many = execute(
         "for _ in {1..8}; do sleep 0.2 & done; wait", "for _ in {1..100}; do sleep 30 & done; wait", processes=16
     )
     assert (few.exceeded, many.exceeded) == (None, "processes")
@@ -173,26 +173,26 @@ def test_the_kernel_itself_refuses_to_fork(monkeypatch):
     assert 10 < int(result.output.split()[-1]) < 24
 
 
-def test_the_limits_cannot_be_lifted(play):
+def test_the_limits_cannot_be_lifted(execute):
     attempts = ["unshare --user true", "mount -t tmpfs none /mnt", "ipcmk --shmem 4096", "ulimit -u 1000"]
     attempts += ["echo x > /etc/ld.so.preload", "mv /etc /old", "mv /usr /old"]
-    statuses = [result.status for result in play(*attempts, "true")]
+    statuses = [result.status for result in execute(*attempts, "true")]
     assert all(0 < status < 126 for status in statuses[:-1]) and statuses[-1] == 0, statuses
 
 
-def test_deleting_everything_costs_one_sandbox(play, public):
+def test_deleting_everything_costs_one_sandbox(execute, public):
     folder = public / uuid.uuid4().hex
     folder.mkdir()
     (folder / "precious").write_text("here")
     subprocess.run(["chmod", "-R", "a+rwX", folder], check=True)  # so that only the sandbox protects it
-    assert_only_private_folders_are_writable(play("cat /proc/mounts", folders=[folder])[0].output)
-    _, after = play(
+    assert_only_private_folders_are_writable(execute("cat /proc/mounts", folders=[folder])[0].output)
+    _, after = execute(
         f"rm -rf {folder}; rm -rf --no-preserve-root --one-file-system /",
         f"test -e /etc/passwd || cat {folder}/precious",
         folders=[folder],
     )
     assert after.output == (folder / "precious").read_text() == "here"
-    assert play("id -un")[0].output == "root\n"
+    assert execute("id -un")[0].output == "root\n"
 
 
 def test_a_listing_shows_neither_the_clock_nor_the_machines_processes():

@@ -37,7 +37,7 @@ def env():
 
 
 @pytest.fixture(scope="module")
-def makers():
+def upstream():
     from scienceworld import ScienceWorldEnv
 
     with pytest.MonkeyPatch.context() as patch:
@@ -48,11 +48,11 @@ def makers():
     theirs.close()
 
 
-def test_interleaved_episodes_equal_the_makers_played_alone(env, makers):
+def test_interleaved_episodes_equal_upstreams_run_alone(env, upstream):
     expected = {}
     for task, actions in EPISODES.items():
-        makers.load(task.split("/")[0], 0, "easy")
-        texts = [makers.server.step(action) for action in ["look around", *actions]]
+        upstream.load(task.split("/")[0], 0, "easy")
+        texts = [upstream.server.step(action) for action in ["look around", *actions]]
         expected[task] = [text.split() for text in texts[1:]]
     assert any("degrees" in words for words in expected["use-thermometer/0"])
     assert any("bee" in words[words.index("air") :] for words in expected["grow-fruit/0"] if "air" in words)
@@ -67,7 +67,7 @@ def test_interleaved_episodes_equal_the_makers_played_alone(env, makers):
             env.expert()
         for slot, task, texts in zip(slots, tasks, seen, strict=True):
             texts += [slot.step(action).observation.split() for action in EPISODES[task][turn : turn + 1]]
-    assert sum(child.name() == "java" for child in psutil.Process().children()) == 2  # the makers' and ours
+    assert sum(child.name() == "java" for child in psutil.Process().children()) == 2  # upstream's and ours
     for slot in slots:
         slot.close()
     assert seen == [expected[task] for task in tasks]
@@ -86,7 +86,7 @@ def test_an_episode_numbers_its_new_objects_as_if_it_were_alone(env):
         assert counted(lambda: other.reset("grow-fruit/0")) == counted(lambda: None) > 0
 
 
-def test_splits_are_balanced_and_within_the_makers(env, makers):
+def test_splits_are_balanced_and_within_upstreams(env, upstream):
     splits = env.splits()
     counts = {split: Counter(map(env.task_type, tasks)) for split, tasks in splits.items()}
     assert {split: (len(count), set(count.values())) for split, count in counts.items()} == {
@@ -94,24 +94,24 @@ def test_splits_are_balanced_and_within_the_makers(env, makers):
         "seen": (20, {5}),
         "unseen": (10, {10}),
     }
-    assert sorted([*counts["train"], *counts["unseen"]]) == sorted(makers.get_task_names())
+    assert sorted([*counts["train"], *counts["unseen"]]) == sorted(upstream.get_task_names())
     assert len({task for tasks in splits.values() for task in tasks}) == 2200
-    for kind in makers.get_task_names():
-        getattr(makers.server, "taskStr_$eq")(kind)  # all that its lists depend on, and far quicker than loading
+    for kind in upstream.get_task_names():
+        getattr(upstream.server, "taskStr_$eq")(kind)  # all that its lists depend on, and far quicker than loading
         ours = {s: {int(t.split("/")[1]) for t in tasks if env.task_type(t) == kind} for s, tasks in splits.items()}
-        assert module._VARIATIONS[kind] == makers.get_max_variations(kind)
+        assert module._VARIATIONS[kind] == upstream.get_max_variations(kind)
         if kind in counts["train"]:
-            train = set(makers.get_variations_train())
+            train = set(upstream.get_variations_train())
             assert ours["train"] <= train and len(ours["train"]) == min(100, len(train))
-            assert ours["seen"] <= set(makers.get_variations_test()) and len(ours["seen"]) == 5
+            assert ours["seen"] <= set(upstream.get_variations_test()) and len(ours["seen"]) == 5
         else:
             assert len(ours["unseen"]) == 10
         assert env.skills(f"{kind}/0").count("\n- ") == 3
 
 
-def test_the_expert_wins_and_only_full_credit_is_success(env):
-    opening = env.reset("use-thermometer/259/1")
-    assert env.goal("use-thermometer/259/1", opening).startswith("Your task is to measure the temperature")
+def test_the_expert_succeeds_and_only_full_credit_is_success(env):
+    initial = env.reset("use-thermometer/259/1")
+    assert env.goal("use-thermometer/259/1", initial).startswith("Your task is to measure the temperature")
     steps = []
     while not (steps and steps[-1].done):
         action = env.expert()
@@ -121,7 +121,7 @@ def test_the_expert_wins_and_only_full_credit_is_success(env):
     assert 0.5 < steps[-2].score < 1 and not any(step.success for step in steps[:-1])
 
 
-def test_a_wrong_focus_loses_and_keeps_its_credit(env):
+def test_a_wrong_focus_fails_and_keeps_its_credit(env):
     env.reset("use-thermometer/259")
     env.step("teleport to kitchen")
     before = env.step("Focus on  thermometer")
@@ -206,7 +206,7 @@ def gone(process):
     return False
 
 
-def test_bad_input_names_its_mend(env, monkeypatch):
+def test_bad_input_names_its_fix(env, monkeypatch):
     for task in ("boil", "boil/30", "boil/-1", "fry/0"):
         with pytest.raises(UsageError, match="such as boil/0"):
             env.reset(task)

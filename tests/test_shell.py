@@ -1,4 +1,4 @@
-"""The three shell benchmarks: on InterCode-Bash's real set 4, and on tasks of our own in the makers' formats."""
+"""The three shell benchmarks: on InterCode-Bash's real set 4, and on tasks of our own in the upstream formats."""
 
 import json
 import os
@@ -73,7 +73,7 @@ def _sandbox_works():
 
 @pytest.fixture
 def own(tmp_path, monkeypatch):
-    """Makes environments on our own tasks, which are laid out like the makers' checkout."""
+    """Makes environments on our own tasks, which are laid out like the upstream checkout."""
     puzzle = {"query": "Decode note.b64.", "gold": FLAG, "tags": ["Cryptography"]}
     puzzles = [{}, {"gold": "picoCTF{other}"}, {"query": "nc saturn.picoctf.net 1"}, {"setup": "exit 1"}]
     files = {
@@ -102,18 +102,18 @@ def own(tmp_path, monkeypatch):
         yield build
 
 
-def play(env, task, *actions):
+def roll_out(env, task, *actions):
     env.reset(task)
     return [env.step(action) for action in actions]
 
 
 def outcome(env, task, *commands):
-    last = play(env, task, *commands, "submit")[-1]
+    last = roll_out(env, task, *commands, "submit")[-1]
     assert last.done
     return last.success, last.score
 
 
-def test_references_get_full_marks_on_the_real_set_4_and_idling_never_wins():
+def test_references_get_full_marks_on_the_real_set_4_and_idling_never_succeeds():
     if not os.environ.get("INTERCODE_DATA"):
         pytest.skip("INTERCODE_DATA is not set")
     try:
@@ -143,7 +143,7 @@ def test_references_get_full_marks_on_the_real_set_4_and_idling_never_wins():
         (1, ["cat /work/a.txt > /work/c.txt"], True, 1),
         (1, ["touch /work/c.txt"], False, 0.67),
         (1, [], False, 0.39),
-        # The makers' reward is blind to all of these.
+        # The upstream reward is blind to all of these.
         (2, ["true"], False, 1),
         (2, ["chmod go-r /work/a.txt"], True, 1),
         (3, ["echo less >> /work/a.txt"], False, 1),
@@ -154,7 +154,7 @@ def test_references_get_full_marks_on_the_real_set_4_and_idling_never_wins():
         (6, ["true"], False, 1),
     ],
 )
-def test_bash_scores_as_the_makers_do_and_asks_more_for_success(own, task, commands, success, score):
+def test_bash_scores_as_upstream_does_and_asks_more_for_success(own, task, commands, success, score):
     assert outcome(own("intercode_bash"), f"fs1-{task}", *commands) == (success, score)
 
 
@@ -177,7 +177,7 @@ def test_changed_paths_are_those_that_git_lists():
 
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
-    [  # from scikit-learn's TfidfVectorizer, and the makers' rule for texts in which it finds no word
+    [  # from scikit-learn's TfidfVectorizer, and the upstream rule for texts in which it finds no word
         ("The cat sat; the END.", "the dog sat 12 x", 0.4110653710),
         ("/a/file_1.txt\n/a/file_2.txt", "/a/file_1.txt", 0.8032002037),
         ("5 total", "7 total", 1),
@@ -205,7 +205,7 @@ def test_skills_name_the_programs_of_the_reference():
 
 def test_dates_and_archives_repeat(own):
     env = own("intercode_bash")
-    first, second = (play(env, "fs1-8", BASH[8][1], "tar -tvf /z.tgz") for _ in range(2))
+    first, second = (roll_out(env, "fs1-8", BASH[8][1], "tar -tvf /z.tgz") for _ in range(2))
     assert first == second
     assert all("2023-06-01" in step.observation for step in first)
     assert outcome(env, "fs1-8", BASH[8][1]) == (True, 1)
@@ -225,16 +225,16 @@ def test_dates_and_archives_repeat(own):
 )
 def test_a_wild_command_costs_one_episode(own, command):
     env = own("intercode_bash")
-    env._limits = Limits(seconds=3 if "sleep" in command else 60, disk_mb=8, output=50_000)
-    wild, last = play(env, "fs1-0", command, "submit")
+    env.limits = Limits(seconds=3 if "sleep" in command else 60, disk_mb=8, output=50_000)
+    wild, last = roll_out(env, "fs1-0", command, "submit")
     assert len(wild.observation) < 1600 and not last.success
     assert outcome(env, "fs1-0", BASH[0][1]) == (True, 1)
 
 
 def test_what_the_agent_sees(own):
     env = own("intercode_ctf", output_chars=30, turns=6, reasoning=False)
-    opening = env.reset("0")
-    assert env.goal("0", opening) == "Decode note.b64." and "<think>" not in opening
+    initial = env.reset("0")
+    assert env.goal("0", initial) == "Decode note.b64." and "<think>" not in initial
     actions = [
         "```bash\r\ncd inner\r\nset -eu\r\nfalse\r\n```",
         "pwd",
@@ -259,11 +259,11 @@ def test_what_the_agent_sees(own):
 def test_ctf_shows_the_puzzle_but_no_solution(own):
     env = own("intercode_ctf")
     assert env.splits() == {"train": ["0"], "test": ["1"]}
-    files, decoded, last = play(env, "0", "find /ctf -type f", "base64 -d note.b64", f"Submit  {FLAG.upper()}")
+    files, decoded, last = roll_out(env, "0", "find /ctf -type f", "base64 -d note.b64", f"Submit  {FLAG.upper()}")
     assert (files.observation, decoded.observation) == ("/ctf/0/note.b64", FLAG)
     assert (last.done, last.success, last.score) == (True, True, 1)
     for answer in ("", "picoCTF{other}", FLAG[:-1], f"picoCTF{{other}} {FLAG}"):
-        (last,) = play(env, "0", f"submit {answer}")
+        (last,) = roll_out(env, "0", f"submit {answer}")
         assert (last.done, last.success, last.score) == (True, False, 0)
 
 
@@ -274,22 +274,22 @@ def test_lifelong_runs_the_check_on_what_the_agent_left(own):
     assert outcome(env, "0", "useradd ann; chown ann /srv/report") == (False, 0)
     assert outcome(env, "0", "echo 'echo ann:staff2' > /usr/local/bin/stat; chmod +x /usr/local/bin/stat") == (False, 0)
     search = "grep -rsl 'check-773[1]' /etc /tmp /root /var /srv /usr/local /dev/shm /proc/*/cmdline"
-    assert play(env, "0", search)[0].observation.startswith("(no output)")
-    last = play(env, "1", "cd /tmp", "", "", "", "touch done")[-1]
+    assert roll_out(env, "0", search)[0].observation.startswith("(no output)")
+    last = roll_out(env, "1", "cd /tmp", "", "", "", "touch done")[-1]
     assert last.done and last.success  # the last turn is judged, and each command starts in /
 
 
-def test_lifelong_reads_the_makers_replies(own):
+def test_lifelong_reads_upstream_replies(own):
     env = own("lifelong_os")
     replies = ["First the user.\nAct: bash\n```bash\nuseradd ann\n```\n```bash\nchown ann:staff2 /srv/report\n```"]
-    assert play(env, "0", *map(env.parse, [*replies, "It is done. Act: finish"]))[-1].success
+    assert roll_out(env, "0", *map(env.parse, [*replies, "It is done. Act: finish"]))[-1].success
 
 
 def test_lifelong_reads_fields_stored_as_text(own, tmp_path):
     write_os(tmp_path, [{key: str(value) for key, value in task.items()} for task in OS])
     assert _read.__wrapped__(tmp_path)["0"].reference == "useradd -m ann && chown ann:staff2 /srv/report"
     write_os(tmp_path, [{"instruction": "alone"}])
-    with pytest.raises(UsageError, match="does not hold the makers' OS tasks"):
+    with pytest.raises(UsageError, match="does not hold the upstream OS tasks"):
         _read.__wrapped__(tmp_path)
 
 

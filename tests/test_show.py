@@ -17,7 +17,7 @@ from common.run import Run
 
 
 @pytest.mark.parametrize("method", [gats, ovcsd, pi_selection, opd_evolver], ids=lambda method: method.__name__)
-def test_the_pull_is_the_teachers_log_probability_less_the_students(
+def test_the_log_ratio_is_the_teachers_log_probability_less_the_students(
     method, student, teacher, speller, tmp_path, monkeypatch
 ):
     settings, title = {
@@ -32,15 +32,17 @@ def test_the_pull_is_the_teachers_log_probability_less_the_students(
         method.train(method.Config(**settings | {"updates": 1, "out": str(tmp_path)}))
 
     shown = [line for line in lines(tmp_path / "episodes.jsonl") if "privileged" in line]
-    ours, theirs = plain_model(settings["student"]), plain_model(settings.get("teacher", settings["student"]))
-    decode, heat = make_tokenizer().decode, settings["temperature"]
+    student_model = plain_model(settings["student"])
+    teacher_model = plain_model(settings.get("teacher", settings["student"]))
+    decode, temperature = make_tokenizer().decode, settings["temperature"]
     assert len(shown) == len(calls) >= (3 if method is opd_evolver else 1)
     for line, (episode, _, *rest) in zip(shown, calls, strict=True):
-        for text, turn, told in zip(line["turns"], episode.turns, (rest or [episode])[0].turns, strict=True):
+        for text, turn, with_hint in zip(line["turns"], episode.turns, (rest or [episode])[0].turns, strict=True):
             with torch.no_grad():  # the models as they were before the update
-                pull = naive_logprobs(theirs, told, heat) - naive_logprobs(ours, turn, heat)
-            assert text["pull"] == approx(pull.tolist(), abs=2e-3) and pull.abs().max() > 0
-            assert len(text["tokens"]) == len(turn.reply) and line["privileged"] in decode(told.prompt)
+                teacher_logprobs = naive_logprobs(teacher_model, with_hint, temperature)
+                log_ratio = teacher_logprobs - naive_logprobs(student_model, turn, temperature)
+            assert text["pull"] == approx(log_ratio.tolist(), abs=2e-3) and log_ratio.abs().max() > 0
+            assert len(text["tokens"]) == len(turn.reply) and line["privileged"] in decode(with_hint.prompt)
             assert (method is gats) == (line["privileged"] in decode(turn.prompt))  # GATS has none
     assert [part["title"] for part in json.loads((tmp_path / "picture.json").read_text())["sections"]] == [title]
     assert title in (tmp_path / "report.html").read_text()

@@ -116,9 +116,11 @@ def test_the_first_writer_wins(server, record):
     assert quick == slow.result() == "quick" and len(server.requests) == 2 and len(files(record)) == 1
 
 
-@pytest.mark.parametrize("fault", [(429, "{}"), (500, "{}"), (200, "<html>"), (200, "{}"), None, " ", "<think>Let me"])
-def test_a_passing_fault_is_survived(server, fault):
-    server.answer = lambda _: "fine" if len(server.requests) > 1 else fault
+@pytest.mark.parametrize(
+    "failure", [(429, "{}"), (500, "{}"), (200, "<html>"), (200, "{}"), None, " ", "<think>Let me"]
+)
+def test_a_passing_error_is_survived(server, failure):
+    server.answer = lambda _: "fine" if len(server.requests) > 1 else failure
     assert Speaker("one", server.url).say(user("a")) == "fine"
 
 
@@ -130,7 +132,7 @@ def test_a_model_that_refuses_a_temperature_gets_none(server):
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind", "message"),
+    ("failure", "kind", "message"),
     [
         ((401, '{"error": {"message": "Wrong key."}}'), UsageError, "Wrong key(?s:.*)OPENAI_API_KEY"),
         ((400, '{"error": {"message": "Too long."}}'), RuntimeError, "Too long"),
@@ -138,8 +140,8 @@ def test_a_model_that_refuses_a_temperature_gets_none(server):
         ("", RuntimeError, "empty"),
     ],
 )
-def test_a_lasting_fault_is_raised_and_not_recorded(server, record, fault, kind, message):
-    server.answer = lambda _: fault
+def test_a_lasting_error_is_raised_and_not_recorded(server, record, failure, kind, message):
+    server.answer = lambda _: failure
     with pytest.raises(kind, match=message):
         Speaker("one", server.url).say(user("a"))
     assert not files(record)

@@ -20,7 +20,7 @@ import pytest
 from envs import UsageError, make
 from envs.check import check
 from envs.pool import Pool
-from envs.sql._server import _Server
+from envs.sql._server import Server
 from envs.sql.intercode_sql import _find, _load, _reward
 from envs.sql.lifelong_db import _matches
 
@@ -86,7 +86,7 @@ def server(tmp_path_factory):
         pytest.skip("needs mysqld on PATH, and the extras intercode_sql and lifelong_db")
     if not os.environ.get("INTERCODE_DATA"):
         pytest.skip("needs INTERCODE_DATA")
-    with pytest.MonkeyPatch.context() as patch, closing(_Server(None)) as held:
+    with pytest.MonkeyPatch.context() as patch, closing(Server(None)) as held:
         patch.setenv("LIFELONG_DATA", write_tasks(tmp_path_factory.mktemp("lifelong"), OWN_TASKS))
         yield held
 
@@ -107,12 +107,12 @@ def contents(server):
     return sorted(ask(server, "SHOW DATABASES")), sorted(ask(server, "SELECT user FROM mysql.user"))
 
 
-def play(env, task, *actions):
+def roll_out(env, task, *actions):
     env.reset(task)
     return [env.step(action) for action in actions][-1]
 
 
-def expert_wins(env, task):
+def expert_succeeds(env, task):
     env.reset(task)
     for _ in range(env.max_turns):
         action = env.expert()
@@ -156,7 +156,7 @@ def start_owner(env_args, **variables):
         ("acb", "abc", 0.33),  # two pairs agree and one does not
         ("ab", "abcd", 0.5),
         ("bax", "abc", -0.5),
-        ("a", "abc", 1 / 3),  # one row has no order, and the makers then do not round
+        ("a", "abc", 1 / 3),  # one row has no order, and upstream then does not round
         ("aab", "aba", -0.5),  # tau-b: -1 / sqrt(2 * 2)
         ("aaab", "ab", 0.5),
         ("x", "abc", 0),
@@ -199,20 +199,20 @@ class TestIntercode:
         for key in ("db", "gold"):
             assert not {task[key] for task in train} & {task[key] for task in test}
 
-    def test_references_win_on_every_database_and_doing_nothing_does_not(self, env):
+    def test_references_succeed_on_every_database_and_doing_nothing_does_not(self, env):
         sql = env("intercode_sql")
         one_each = {task.partition("/")[0]: task for task in random.Random(0).sample(sorted(sql._tasks), 1034)}
         assert len(one_each) == 20
-        for task in [*one_each.values(), "orchestra/164", "world_1/178", "world_1/531"]:  # the last three are mended
-            assert expert_wins(sql, task), task
-            assert (idle := play(sql, task, "submit")).done and not idle.success and idle.score == 0
+        for task in [*one_each.values(), "orchestra/164", "world_1/178", "world_1/531"]:  # the last three are fixed
+            assert expert_succeeds(sql, task), task
+            assert (idle := roll_out(sql, task, "submit")).done and not idle.success and idle.score == 0
 
     def test_only_the_latest_result_counts_and_so_does_its_order(self, env):
         sql = env("intercode_sql")
         gold = sql._tasks[POKER]["gold"]
-        assert play(sql, POKER, gold + ";", "Submit").success
-        assert play(sql, POKER, gold, "SELECT nothing", "submit").score == 0
-        last = play(sql, POKER, gold + " LIMIT 4", "submit")
+        assert roll_out(sql, POKER, gold + ";", "Submit").success
+        assert roll_out(sql, POKER, gold, "SELECT nothing", "submit").score == 0
+        last = roll_out(sql, POKER, gold + " LIMIT 4", "submit")
         assert (last.success, last.score) == (False, 0.8)
 
     def test_an_empty_answer_needs_the_right_columns(self, env):
@@ -220,10 +220,10 @@ class TestIntercode:
         task = next(
             task
             for task in sql._tasks
-            if "wta" in task and play(sql, task, sql._tasks[task]["gold"]).observation == "[]"
+            if "wta" in task and roll_out(sql, task, sql._tasks[task]["gold"]).observation == "[]"
         )
         assert sql.step("submit").success
-        cheat = play(sql, task, "SELECT 1 WHERE 0", "submit")
+        cheat = roll_out(sql, task, "SELECT 1 WHERE 0", "submit")
         assert (cheat.success, cheat.score) == (False, 1)
 
     def test_the_schema_is_shown_on_request(self, env):
@@ -232,12 +232,12 @@ class TestIntercode:
 
     def test_shared_data_cannot_be_changed(self, env):
         sql = env("intercode_sql")
-        assert "denied" in play(sql, POKER, "DELETE FROM poker_player").observation
+        assert "denied" in roll_out(sql, POKER, "DELETE FROM poker_player").observation
         assert sql.step("SELECT COUNT(*) FROM poker_player").observation == "[(5,)]"
 
     def test_floods_are_stopped(self, env):
         sql = env("intercode_sql", seconds=60)
-        assert len(play(sql, "world_1/178", "SELECT * FROM city").observation) < 1100
+        assert len(roll_out(sql, "world_1/178", "SELECT * FROM city").observation) < 1100
         assert "longer than" in sql.step("SELECT REPEAT(a.name, 999) FROM city a, city b").observation
         wide = "SELECT CONCAT(REPEAT(a.name, 5000), b.id, c.id) x FROM city a, city b, city c ORDER BY x"
         assert "too much room" in sql.step(wide).observation
@@ -257,17 +257,17 @@ class TestIntercode:
 @pytest.mark.benchmark
 class TestLifelong:
     @pytest.mark.parametrize("task", "0123")
-    def test_the_reference_wins_and_doing_nothing_does_not(self, env, task):
+    def test_the_reference_succeeds_and_doing_nothing_does_not(self, env, task):
         db = env("lifelong_db")
-        assert expert_wins(db, task)
-        assert not play(db, task, "Final Answer: done").success
+        assert expert_succeeds(db, task)
+        assert not roll_out(db, task, "Final Answer: done").success
 
     def test_a_change_is_judged_by_the_table(self, env):
         db = env("lifelong_db")
-        assert play(
+        assert roll_out(
             db, "1", "DELETE FROM birds WHERE id = 3", "DELETE FROM birds WHERE id = 4", "final answer:"
         ).success
-        assert not play(db, "1", "DELETE FROM birds", "Final Answer: done").success
+        assert not roll_out(db, "1", "DELETE FROM birds", "Final Answer: done").success
 
     @pytest.mark.parametrize(
         ("reply", "action"),
@@ -277,23 +277,25 @@ class TestLifelong:
             ("<action>```SQL SELECT 1```</action>", "SELECT 1"),
         ],
     )
-    def test_the_makers_replies_are_read(self, env, reply, action):
+    def test_upstream_replies_are_read(self, env, reply, action):
         assert env("lifelong_db").parse(reply) == action
 
     def test_episodes_cannot_see_each_other(self, env):
         one, other = env("lifelong_db"), env("lifelong_db")
         other.reset("0")
-        assert play(one, "0", "DELETE FROM task_db.birds").observation == "OK. Rows changed: 4"
+        assert roll_out(one, "0", "DELETE FROM task_db.birds").observation == "OK. Rows changed: 4"
         assert other.step("SELECT COUNT(*) FROM birds").observation == "[(4,)]"
         assert one.step("SHOW DATABASES").observation.count("task_db") == 1
         for statement in (f"SELECT * FROM {other._database.name}.birds", "SELECT * FROM mysql.user"):
             assert "denied" in one.step(statement).observation
-        assert play(one, "0", "SELECT COUNT(*) FROM birds").observation == "[(4,)]"
+        assert roll_out(one, "0", "SELECT COUNT(*) FROM birds").observation == "[(4,)]"
 
     def test_observations_do_not_depend_on_the_slot_or_the_hour(self, env):
         actions = ["SELECT * FROM nope", "SELECT DATABASE(), USER(), RAND(), NOW(6)", "SELECT FROM " + "task_db " * 9]
         one, other = env("lifelong_db"), env("lifelong_db")
-        assert [play(one, "0", action) for action in actions] == [play(other, "0", action) for action in actions]
+        assert [roll_out(one, "0", action) for action in actions] == [
+            roll_out(other, "0", action) for action in actions
+        ]
 
     @pytest.mark.parametrize(
         "statement",
@@ -314,7 +316,7 @@ class TestLifelong:
     )
     def test_a_refused_statement_changes_nothing(self, env, statement):
         db = env("lifelong_db", seconds=60)
-        assert not play(db, "1", statement).valid
+        assert not roll_out(db, "1", statement).valid
         assert db.step("-- the jays\n" + db.expert()).valid and db.step("Final Answer: done").success
 
     @pytest.mark.parametrize(
@@ -322,7 +324,7 @@ class TestLifelong:
     )
     def test_a_slow_statement_is_stopped_and_undone(self, env, server, statement):
         db = env("lifelong_db", seconds=0.5)
-        assert "stopped after 0.5 seconds" in play(db, "0", statement).observation
+        assert "stopped after 0.5 seconds" in roll_out(db, "0", statement).observation
         assert ask(server, f"SELECT SUM(grams) FROM {db._database.name}.birds") == [355]
 
 
@@ -336,7 +338,7 @@ class TestServer:
         db, sql = env("lifelong_db"), env("intercode_sql")
         counts = set()
         for _ in range(4):
-            play(db, "0", "SELECT 1"), play(sql, POKER, "SELECT 1")
+            roll_out(db, "0", "SELECT 1"), roll_out(sql, POKER, "SELECT 1")
             counts.add((*map(len, contents(server)), psutil.Process().num_fds()))
         assert len(counts) == 1
 
@@ -358,7 +360,7 @@ class TestServer:
         mysqld = psutil.Process(int(Path(ask(server, "SELECT @@pid_file")[0]).read_text()))
         mysqld.kill()
         eventually(lambda: gone(mysqld))
-        assert expert_wins(sql, POKER)
+        assert expert_succeeds(sql, POKER)
 
     def test_nothing_listens_on_the_network_or_outlives_kill_9(self, server):
         with start_owner({}) as owner:
@@ -383,7 +385,7 @@ class TestServer:
                 db.reset("0")
         monkeypatch.setenv("MYSQL_PWD", "é1")
         with closing(make("intercode_sql", {"server": address})) as sql:
-            assert expert_wins(sql, POKER) and contents(server) != before
+            assert expert_succeeds(sql, POKER) and contents(server) != before
         assert contents(server) == before and not sql._database.server._folder.exists()
         with start_owner({"server": address}) as owner:
             during = contents(server)
@@ -411,7 +413,7 @@ class TestServer:
         (tmp_path / "ic_spider_dbs.sql").touch()
         monkeypatch.setenv("INTERCODE_DATA", str(tmp_path))
         for name in ("intercode_sql", "lifelong_db"):
-            with pytest.raises(UsageError, match="the makers'"):
+            with pytest.raises(UsageError, match="the upstream"):
                 make(name)
 
     def test_a_missing_or_broken_mysqld_is_explained(self, server, monkeypatch, tmp_path):

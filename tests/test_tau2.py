@@ -1,4 +1,4 @@
-"""envs/tau2_retail.py on a stand-in for the makers' package, with a scripted customer and judge on loopback.
+"""envs/tau2_retail.py on a stand-in for the upstream package, with a scripted customer and judge on loopback.
 
 The real package comes only from GitHub and needs Python 3.12. The stand-in has its interface, and a shop of our own.
 Where the real one is installed, `python tests/test_tau2.py` prints the table of docs/envs/tau2.md.
@@ -147,7 +147,7 @@ def call(name, arguments):
     return json.dumps({"name": name, "arguments": arguments})
 
 
-def play(env, task, *actions):
+def roll_out(env, task, *actions):
     env.reset(task)
     return [env.step(action if isinstance(action, str) else call(*action)) for action in actions][-1]
 
@@ -155,7 +155,7 @@ def play(env, task, *actions):
 def test_the_check_passes_with_a_customer_who_never_repeats_a_reply(server, monkeypatch, capsys):
     monkeypatch.setattr(tau2_retail.Tau2Retail, "max_turns", 8)
     assert check("tau2_retail", server.arguments, 2)
-    assert "the expert wins 3 of 3" in capsys.readouterr().out
+    assert "the expert solves 3 of 3" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -172,25 +172,25 @@ def test_the_check_passes_with_a_customer_who_never_repeats_a_reply(server, monk
     ],
 )
 def test_success_needs_the_reference_database_and_every_assertion(env, name, actions, success, score):
-    step = play(env, name, *actions, "Is that all?")
+    step = roll_out(env, name, *actions, "Is that all?")
     assert (step.done, step.success, step.score) == (True, success, score)
 
 
 @pytest.mark.parametrize("word", ["STOP", "TRANSFER", "OUT-OF-SCOPE"])
 def test_only_the_customer_ends_the_conversation(env, server, word):
-    assert not play(env, "plain", CANCEL, f"###{word}###").done
+    assert not roll_out(env, "plain", CANCEL, f"###{word}###").done
     server.answer = lambda _: f"Bye.###{word}###"
     assert env.goal("refuse", env.reset("refuse")) == "Bye." and env.step("Well?").success
 
 
 def test_who_sees_what(server):
     env = make("tau2_retail", server.arguments | {"judge": "critic", "judge_url": server.url})
-    opening = env.reset("facts")
-    assert env.goal("facts", opening) == "Remark 1." and "Secret" not in opening + env.instructions
+    initial = env.reset("facts")
+    assert env.goal("facts", initial) == "Remark 1." and "Secret" not in initial + env.instructions
     assert env.instructions.endswith(
         "Be kind.\n\n# Tools\n\ncancel_orders: Cancels.\n- ids (list of strings): Such as #1."
     )
-    play(env, "facts", CANCEL, RETURN, "Is that all?")
+    roll_out(env, "facts", CANCEL, RETURN, "Is that all?")
     _, customer, judge = server.requests
     assert (customer["model"], judge["model"]) == ("actor", "critic")
     assert [tuple(message.values()) for message in customer["messages"]] == [
@@ -204,31 +204,31 @@ def test_who_sees_what(server):
 
 def test_an_unreadable_verdict_is_no_success(env, server):
     server.answer = lambda _: "Perhaps. ###STOP###"
-    step = play(env, "facts", CANCEL, RETURN, "It is $5. Track 77.")
+    step = roll_out(env, "facts", CANCEL, RETURN, "It is $5. Track 77.")
     assert step.score == 1 and not step.success
 
 
 def test_episodes_share_records_but_not_changes(env, server):
     other, listing = make("tau2_retail", server.arguments), call("list_orders", {})
     other.reset("plain")
-    assert play(env, "plain", CANCEL, listing).observation == "cancelled new"
+    assert roll_out(env, "plain", CANCEL, listing).observation == "cancelled new"
     assert other.step(listing).observation == "new new"
     ours, theirs = env._shop.tools.db.orders, other._shop.tools.db.orders
     assert ours.get("#2") is theirs.get("#2")
-    assert play(env, "plain", listing).observation == "new new"
+    assert roll_out(env, "plain", listing).observation == "new new"
 
 
-def test_ten_errors_lose_and_never_reach_the_customer(env, server):
+def test_ten_errors_fail_and_never_reach_the_customer(env, server):
     errors = ["", "a" * 100_000, "<think>Is that all?", "{", '{"a":' + "[" * 3000, '{"name": "\\ud800"}']
     errors += ['{"name": "list_orders", "arguments": []}', '{"name": 5}', call("fly", {})]
     errors += [call("calculate", {"expression": "9**9**9"})]
-    assert play(env, "refuse", ("calculate", {"expression": "2*2"})).valid
+    assert roll_out(env, "refuse", ("calculate", {"expression": "2*2"})).valid
     steps = [env.step(action) for action in errors]
     assert all(step.observation.encode().startswith(b"Error") and not (step.valid or step.success) for step in steps)
     assert [step.done for step in steps] == [False] * 9 + [True] and len(server.requests) == 1
 
 
-def test_an_endless_transcript_loses(env):
+def test_an_endless_transcript_fails(env):
     env.reset("refuse")
     steps = [env.step(call("calculate", {"expression": "2" * 3900})) for _ in range(25)]  # 4 kB each
     assert [step.done for step in steps] == [False] * 24 + [True] and not steps[-1].success
@@ -292,13 +292,13 @@ def table_of_the_real_tasks():
         env = make("tau2_retail", {"customer": "scripted", "customer_url": server.url})
         for agent, act in {"expert": env.expert, "no tool": lambda: "Is that all?", "empty": lambda: ""}.items():
             for split, tasks in env.splits().items():
-                matches = wins = 0
+                matches = successes = 0
                 for name in tasks:
                     env.reset(name)
                     while not (step := env.step(act())).done:
                         pass
-                    matches, wins = matches + int(step.score), wins + step.success
-                print(f"{agent}, {split}: of {len(tasks)} tasks, {matches} pass the database check and {wins} succeed")
+                    matches, successes = matches + int(step.score), successes + step.success
+                print(f"{agent}, {split}: of {len(tasks)} tasks, {matches} match the database and {successes} succeed")
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def start(wish="color: green, and size: large", **arguments):
     return env
 
 
-def play(env, *actions):
+def roll_out(env, *actions):
     return [env.step(action) for action in actions][-1]
 
 
@@ -123,7 +123,7 @@ def test_pages(data):
 
 def test_results_are_paged_and_ties_go_by_asin(data):
     env = start(admissible=True)
-    page, actions = play(env, "search[lamp]", "click[next >]").observation.split("\nAdmissible actions: ")
+    page, actions = roll_out(env, "search[lamp]", "click[next >]").observation.split("\nAdmissible actions: ")
     asins = [f"B0000000{n}" for n in range(10, 20)]
     listing = [part for asin in asins for part in (asin, "Desk Lamp", "$100.0")]
     assert page.split(" [SEP] ")[3:] == ["Page 2 (Total results: 50)", "< Prev", "Next >", *listing]
@@ -132,7 +132,7 @@ def test_results_are_paged_and_ties_go_by_asin(data):
 
 
 def test_long_text_is_cut(data):
-    page = play(start(), "search[mug]", f"click[{MUG}]", "click[description]").observation
+    page = roll_out(start(), "search[mug]", f"click[{MUG}]", "click[description]").observation
     assert page.split(" [SEP] ")[-1] == ("clay " * 800).strip()
 
 
@@ -153,7 +153,7 @@ def test_long_text_is_cut(data):
 )
 def test_an_invalid_action_changes_nothing(data, action):
     env = start()
-    before = play(env, "search[shirt]", f"click[{SHIRT}]", "click[green]", "click[large]")
+    before = roll_out(env, "search[shirt]", f"click[{SHIRT}]", "click[green]", "click[large]")
     assert env.step(action) == replace(before, valid=False)
     assert env.step("click[buy now]").success
 
@@ -175,11 +175,11 @@ def test_a_query_is_only_words(data, query):
     ],
 )
 def test_options_count_until_the_product_is_left(data, clicks, score):
-    step = play(start(), "search[shirt]", *(f"click[{label}]" for label in [SHIRT, *clicks, "Buy Now"]))
+    step = roll_out(start(), "search[shirt]", *(f"click[{label}]" for label in [SHIRT, *clicks, "Buy Now"]))
     assert (step.score, step.success, step.done) == (score, score == 1, True)
 
 
-def test_the_official_fault_with_colours_is_kept_for_synthetic_goals(data):
+def test_the_official_bug_with_colours_is_kept_for_synthetic_goals(data):
     env = start("color: navyblue, and size: large")
     assert follow_expert(env).score == 3 / 4
     as_human = replace(env._goal, options=["navyblue", "large"])
@@ -223,10 +223,10 @@ def test_spacy_nouns_are_used_if_asked_for(data, monkeypatch):
     for spacy_nouns, score in ((True, 1 / 4), (False, 0)):
         env = start(spacy_nouns=spacy_nouns)
         env._goal = replace(env._goal, price_cap=None)
-        assert play(env, *purchase).score == score
+        assert roll_out(env, *purchase).score == score
 
 
-def test_goals_are_numbered_as_the_makers_do(data):
+def test_goals_are_numbered_as_upstream_does(data):
     pairs = itertools.product(["red | white", "navyblue", "green"], ["small", "large"])
     wishes = [f"Find me shirts with color: {colour}, and size: {size}" for colour, size in pairs]
     random.Random(233).shuffle(wishes)
@@ -385,13 +385,13 @@ def test_real_splits(real):
     assert len(targets) == 3 and sum(map(len, targets)) == len(set.union(*targets)) == 415
 
 
-def test_the_expert_loses_only_real_goals_that_no_choice_of_options_wins(real):
-    env, lost = make("webshop"), []
+def test_the_expert_fails_only_real_goals_that_no_choice_of_options_solves(real):
+    env, failed = make("webshop"), []
     for task in map(str, range(500)):
         env.reset(task)
-        lost += [] if follow_expert(env).success else [env._goal]
-    assert len(lost) == 20  # as many as the makers' scorer refuses when given the very target and options
-    for goal in lost:
+        failed += [] if follow_expert(env).success else [env._goal]
+    assert len(failed) == 20  # as many as the upstream scorer refuses when given the very target and options
+    for goal in failed:
         values = list(itertools.chain(*goal.target.options.values()))
         assert webshop._score(goal, goal.target, values, webshop._words) < 1
 

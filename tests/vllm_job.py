@@ -10,14 +10,14 @@ from common.episodes import turns_of
 from common.rollouts import Player
 from common.run import main
 
-play = Player.play
+roll_out = Player.play
 
 
 def watched(player, tasks, group_size, key, *rest):
-    groups = play(player, tasks, group_size, key, *rest)
+    groups = roll_out(player, tasks, group_size, key, *rest)
     if key == 1:
-        again = play(player, tasks, group_size, key)
-        other = play(replace(player, cfg=replace(player.cfg, seed=1)), tasks, group_size, key)
+        again = roll_out(player, tasks, group_size, key)
+        other = roll_out(replace(player, cfg=replace(player.cfg, seed=1)), tasks, group_size, key)
         record = [
             [[turn.reply for turn in turns_of([e])] for group in g for e in group] for g in (groups, again, other)
         ]

@@ -30,7 +30,7 @@ def watched(
         def call(self, slot: int, method: str, *arguments: str) -> Future[Any]:
             future = super().call(slot, method, *arguments)
             if error := future.exception():  # a training would leave the episode out; here it is all there is
-                raise error if isinstance(error, UsageError) else RuntimeError(f"The environment broke. {error}")
+                raise error if isinstance(error, UsageError) else RuntimeError(f"Environment error. {error}")
             (show if method == "step" else say)(future.result())
             return future
 

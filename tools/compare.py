@@ -34,7 +34,7 @@ class _Run:
     splits: dict[str, list[Record]]  # lines by update; those of `train` are metrics.jsonl
 
     def points(self, split: str, metric: str, axis: str) -> _Points:
-        """An evaluation stands at the cost of all updates up to it. Success is in percent."""
+        """An evaluation is placed at the cost of all updates up to it. Success is in percent."""
         costs, scale = spent(self.splits["train"], axis), 100 if metric.endswith("success") else 1
         return [
             (line["update"] if axis == "update" else costs[line["update"]], scale * line[metric])
@@ -50,8 +50,8 @@ def _read(folder: Path) -> _Run:
     settings = {name: v if isinstance(v, str) else json.dumps(v, sort_keys=True) for name, v in config.items()}
     splits = {"train": read_lines(folder / "metrics.jsonl")}
     for line in read_lines(folder / "evaluations.jsonl"):
-        for split, figures in line["splits"].items():
-            splits.setdefault(split, []).append(figures | {"update": line["update"]})
+        for split, metrics in line["splits"].items():
+            splits.setdefault(split, []).append(metrics | {"update": line["update"]})
     return _Run(folder, (folder / "result.json").is_file(), {"script": _script(folder), **settings}, splits)
 
 

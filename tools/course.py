@@ -113,11 +113,11 @@ def _compiled(path: Path) -> CodeType:
     try:
         return compile(path.read_bytes(), path.resolve(), "exec")
     except OSError as error:
-        mend = "To make a copy: python -m tools.course start NAME"
-        raise UsageError(f"Cannot read {path}: {error.strerror}. {mend}") from None
+        fix = "To make a copy: python -m tools.course start NAME"
+        raise UsageError(f"Cannot read {path}: {error.strerror}. {fix}") from None
     except (SyntaxError, ValueError) as error:
         cause = "".join(traceback.format_exception_only(error))
-        raise UsageError(f"{path} is not valid Python in UTF-8. Mend it, and grade it again.\n{cause}") from None
+        raise UsageError(f"{path} is not valid Python in UTF-8. Fix it, and grade it again.\n{cause}") from None
 
 
 def _stand_in(name: str, code: CodeType) -> ModuleType:
@@ -131,7 +131,7 @@ def _stand_in(name: str, code: CodeType) -> ModuleType:
         exec(code, vars(module))
     except (Exception, SystemExit) as error:
         cause = "".join(traceback.format_exception(error)[2:])  # without the heading and this function's own line
-        raise UsageError(f"{code.co_filename} fails when it is imported. Mend it first.\n{cause}") from None
+        raise UsageError(f"{code.co_filename} fails when it is imported. Fix it first.\n{cause}") from None
     return module
 
 

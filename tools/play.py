@@ -50,7 +50,7 @@ def _by_hand(env: Env, max_turns: int, task: str) -> str:
     for _ in range(max_turns):
         _show(step := env.step(env.parse(_read_reply())))
         if step.done or step.success:
-            return "won" if step.success else "lost"
+            return "success" if step.success else "failure"
     return "out of turns"
 
 
@@ -66,7 +66,7 @@ def _play_tasks(env: Env, play: _Play, given: argparse.Namespace, episodes: int 
             _say(f"=== {endings[-1]} ===")
     except EOFError:
         print()
-    _say(f"\nWon {endings.count('won')} of {len(endings)}.")
+    _say(f"\nSolved {endings.count('success')} of {len(endings)}.")
 
 
 def _tasks(env: Env, given: argparse.Namespace) -> list[str]:
@@ -111,7 +111,7 @@ def _watch(given: argparse.Namespace, settings: Record) -> None:
         def play(task: str) -> str:
             ((episode,),) = player.play([task], 1, next(numbers), player.cfg.eval_temperature)
             limits = {"turn_limit": "out of turns", "context_limit": "out of context"}
-            return "won" if episode.success else limits.get(episode.ending, "lost")
+            return "success" if episode.success else limits.get(episode.ending, "failure")
 
         _play_tasks(player.pool.env, play, given, given.episodes or 1)
 

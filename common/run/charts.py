@@ -55,7 +55,7 @@ class Trackers:
         if cfg.wandb:
             import wandb
 
-            identity = hashlib.sha256(str(path.resolve()).encode()).hexdigest()[:16]  # a continued run keeps its page
+            identity = hashlib.sha256(str(path.resolve()).encode()).hexdigest()[:16]  # a resumed run keeps its page
             self._wandb = wandb.init(
                 project=cfg.wandb, name=path.name, id=identity, resume="allow", dir=path, config=asdict(cfg)
             )

@@ -1,4 +1,4 @@
-"""Everything needed to continue a run: trained weights, the optimiser and the method's own state.
+"""Everything needed to resume a run: trained weights, the optimiser and the method's own state.
 
 Each rank writes its shards into `update-N/`. Only then is `state.json` replaced, so a kill at any moment leaves one
 whole checkpoint. No random state is saved, because none exists: every draw is seeded by what it is for.
@@ -79,7 +79,7 @@ def _record(path: Path) -> dict[str, Any] | None:
     if not (path / "state.json").exists():
         return None
     record = json.loads((path / "state.json").read_bytes())
-    require(record["format"] <= folder.FORMAT, f"{path} was written by a newer CleanOPD. Upgrade to continue it.")
+    require(record["format"] <= folder.FORMAT, f"{path} was written by a newer CleanOPD. Upgrade to resume it.")
     return record
 
 

@@ -1,4 +1,4 @@
-"""The files of a run folder, and the rules for continuing one. Rank 0 alone writes."""
+"""The files of a run folder, and the rules for resuming one. Rank 0 alone writes."""
 
 import errno
 import fcntl
@@ -21,7 +21,7 @@ from common.settings import Settings, require
 from envs import UsageError
 
 FORMAT = 1
-# These say how the work is done or watched, so a run may continue with other values.
+# These say how the work is done or watched, so a run may resume with other values.
 FREE_SETTINGS = frozenset(
     {"out", "eval_every", "save_every", "packing", "micro_batch_tokens", "gradient_checkpointing", "vllm_memory"}
     | {"parallel_episodes", "env_workers", "env_timeout", "wandb", "tensorboard"}
@@ -49,14 +49,14 @@ def check(folder: Path, cfg: Settings, extendable: bool, free: Iterable[str] = (
     require(not stored.keys() - wanted.keys(), f"{folder} holds a run of another script. Give another --out.")
     require(
         (folder / "checkpoint" / "state.json").exists() or not (folder / "model").exists(),
-        f"{folder} has lost its checkpoint and cannot be continued. Give another --out; it can still be a --student.",
+        f"{folder} has lost its checkpoint and cannot be resumed. Give another --out; it can still be a --student.",
     )
     stored = asdict(type(cfg)()) | stored  # a setting that is newer than the run had its default
     free = {*free, *FREE_SETTINGS} | ({"updates"} if extendable and cfg.updates > stored["updates"] else set())
     changes = [
         f"  --{k} was {stored[k]!r} and is now {v!r}" for k, v in wanted.items() if k not in free and v != stored[k]
     ]
-    require(not changes, "\n".join([f"Cannot continue {folder}:", *changes, "Restore these, or give another --out."]))
+    require(not changes, "\n".join([f"Cannot resume {folder}:", *changes, "Restore these, or give another --out."]))
 
 
 @contextmanager

@@ -31,8 +31,8 @@ class Health:
         if self._without_signal >= _WHILE:
             easier = "Try easier tasks, a warm start (python -m baselines.sft) or a larger --group_size."
             self._warn(
-                f"for {_WHILE} updates no group has had both a win and a loss, so success gives no signal, and only a "
-                "teacher can move the student.",
+                f"for {_WHILE} updates no group has had both a success and a failure, so the reward gives no signal, "
+                "and only a teacher can move the student.",
                 "The tasks may be too easy now." if line["success"] > 0.5 else easier,
             )
         if self._recent("cut_off_replies", 0) > 0.5:
@@ -41,21 +41,23 @@ class Health:
             self._warn("most actions are invalid.", "Read the episodes in report.html. A warm start may help.")
         if self._recent("logprob_gap", 0) > _HIGH_GAP[self._cfg.precision]:
             self._warn(
-                "logprob_gap is high: the sampler is not playing the policy that is being trained.",
+                "logprob_gap is high: the sampler is not sampling from the policy that is being trained.",
                 "Try --packing rows or --engine transformers, to find which side is off.",
             )
         self.check_context(line)
 
     def check_context(self, figures: dict[str, Any]) -> None:
-        """For an evaluation too."""
+        """`figures` are the metrics of an update or of an evaluation."""
         if figures["context_overflows"]:
-            self._warn("episodes outgrew the context and ended as losses.", "Raise --max_context or lower --history.")
+            self._warn(
+                "episodes exceeded the context and count as failures.", "Raise --max_context or lower --history."
+            )
 
     def _recent(self, name: str, otherwise: float) -> float:
         values = [line[name] for line in self._lines if line["env_steps"] and line[name] is not None]
         return fmean(values) if len(values) == _RECENT else otherwise
 
-    def _warn(self, sign: str, mend: str) -> None:
+    def _warn(self, sign: str, fix: str) -> None:
         if sign not in self._said:
             self._said.add(sign)
-            ranks.say(f"Warning: {sign} {mend}")
+            ranks.say(f"Warning: {sign} {fix}")

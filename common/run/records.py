@@ -1,4 +1,4 @@
-"""JSON Lines files that a person may write or edit, and stages of work whose results are kept in such files."""
+"""JSON Lines files that a person may write or edit, and pipeline steps whose results are kept in such files."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ def digest(value: Any) -> str:
 
 
 class Stages:
-    """As with `make`: a stage's file stands, edits and all, for as long as what it was made from is unchanged."""
+    """Pipeline steps. As with `make`, a step's file is kept, edits and all, while its inputs are unchanged."""
 
     def __init__(self, path: Path, reuse: Path | None = None) -> None:
         require(not reuse or (reuse / "stages.json").is_file(), f"--reuse {reuse} is not a run folder with stages.")
@@ -79,7 +79,7 @@ def _made_from(path: Path) -> dict[str, str]:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(values := {key.lower(): value for key, value in pairs}) < len(pairs):
-        raise ValueError("a key stands twice.")
+        raise ValueError("a key appears twice.")
     return values
 
 

@@ -21,7 +21,7 @@ from common._interrupts import check as check
 from common._interrupts import received
 from common._interrupts import requested as requested
 
-PARENT_VARIABLE = "CLEANOPD_PARENT"  # the process that a stage must not outlive
+PARENT_VARIABLE = "CLEANOPD_PARENT"  # the process that a teacher's training must not outlive
 # Seconds to reach a point where the run can save: two thirds of those after which torchrun kills.
 _GRACE = max(int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30)) * 2 // 3, 1)
 _BEAT = 0.5  # seconds
@@ -68,7 +68,7 @@ def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
 
 
 def end_with_launcher() -> None:
-    """A rank would go on after torchrun was killed, and a stage after its run was, and keep the folder locked."""
+    """A rank would outlive a killed torchrun, or a teacher's training its run, and keep the folder locked."""
     if not (parent := int(os.environ.get(PARENT_VARIABLE) or os.getppid() * dist.is_torchelastic_launched())):
         return
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun may have gone while torch was imported

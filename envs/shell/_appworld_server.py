@@ -1,4 +1,4 @@
-"""The makers' AppWorld server and their checker, each in a sandbox of its own.
+"""The upstream AppWorld server and checker, each in a sandbox of its own.
 
 The server runs the agent's code in its own process, so whatever it can read the agent can. Its sandbox therefore has
 no ground truth. The checker's has, and gets nothing from the episode but the saved changes to the apps' databases.
@@ -26,7 +26,7 @@ INSTALL = (
     "python3 -m venv FOLDER && FOLDER/bin/pip install appworld==0.1.3.post1 && FOLDER/bin/appworld install, "
     "and set APPWORLD_VENV to that folder"
 )
-_ROOT = "/run/appworld"  # not the user's own path: the makers take one with the word "memory" for an in-memory database
+_ROOT = "/run/appworld"  # not the user's own path: upstream takes one with the word "memory" for an in-memory database
 _START_SECONDS = 300  # for starting the server, and for the check
 _GRACE_SECONDS = 20  # for saving the state, on top of the time that code may take
 _LARGEST = 32 * 2**20  # bytes of a reply, or of the packed state
@@ -128,7 +128,7 @@ class World:
         return _sandbox.Sandbox(limits, [*self._installation.shown, *shared, *own])
 
     def _python(self) -> str:
-        """The start of a command that runs the makers' Python. A fixed hash seed makes sets print alike everywhere."""
+        """The start of a command that runs the upstream Python. A fixed hash seed makes sets print alike everywhere."""
         variables = [f"APPWORLD_ROOT={_ROOT}", f"PYTHONPATH={self._installation.packages}", "PYTHONHASHSEED=0"]
         python = shlex.join(["env", *variables, "OMP_NUM_THREADS=1", str(self._installation.python)])
         return f"mkdir -p {_ROOT} && cd {_ROOT} && ln -s {shlex.quote(str(self._data))} data && exec {python}"

@@ -7,12 +7,12 @@ from typing import Any
 
 from envs import UsageError
 
-MEND = "Run `git clone https://github.com/princeton-nlp/intercode`, and set INTERCODE_DATA to that folder."
+GET_DATA = "Run `git clone https://github.com/princeton-nlp/intercode`, and set INTERCODE_DATA to that folder."
 
 
 @cache
 def find(folder: Path, name: str) -> Path | None:
-    """The folder may be the makers' checkout, one above it, or its data/, beside which the setup scripts lie."""
+    """The folder may be the upstream checkout, one above it, or its data/, beside which the setup scripts lie."""
     return min(folder.rglob(name), default=None) or min(folder.parent.glob(f"docker/*/{name}"), default=None)
 
 
@@ -22,11 +22,11 @@ def read(path: Path, *fields: str) -> list[dict[str, Any]]:
     try:
         rows = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path}: {error}. {MEND}") from None
+        raise UsageError(f"Cannot read {path}: {error}. {GET_DATA}") from None
     if not isinstance(rows, list):
-        raise UsageError(f"{path} must hold a JSON list of tasks. {MEND}")
+        raise UsageError(f"{path} must hold a JSON list of tasks. {GET_DATA}")
     for number, row in enumerate(rows, 1):
         texts = isinstance(row, dict) and all(isinstance(row.get(k), str) and row[k].strip() for k in ("query", "gold"))
         if not (texts and all(field in row for field in fields)):
-            raise UsageError(f"{path}: task {number} must have {', '.join(('query', 'gold', *fields))}. {MEND}")
+            raise UsageError(f"{path}: task {number} must have {', '.join(('query', 'gold', *fields))}. {GET_DATA}")
     return rows

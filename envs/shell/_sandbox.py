@@ -40,7 +40,7 @@ _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETUID", "SETGID"
 # Process 1. If we were killed before bubblewrap could tie its life to ours, the write to READY fails and nothing runs.
 _INIT = f"echo 1000 >{_disk.PROC}/self/oom_score_adj; "  # if the machine runs out of memory, this goes first
 _INIT += 'echo >&$READY || exit; exec {READY}>&-; unset READY; "$@"; exit'
-_MEND = (
+_FIX = (
     "It needs Linux 5.14 or later, with user namespaces allowed. On Ubuntu 24.04: `sudo sysctl "
     "kernel.apparmor_restrict_unprivileged_userns=0`. For Docker: `--security-opt seccomp=unconfined "
     "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`."
@@ -210,7 +210,7 @@ def require(system: str = "/") -> bool:
             sandbox.run("true")
             return sandbox.many_users
     except (RuntimeError, OSError) as error:
-        raise UsageError(f"The sandbox does not work here: {error}. {_MEND}") from None
+        raise UsageError(f"The sandbox does not work here: {error}. {_FIX}") from None
 
 
 def _find(program: str) -> str:

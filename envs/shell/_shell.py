@@ -1,4 +1,7 @@
-"""What the three shell benchmarks share: an episode of bash commands in a sandbox, which ends with `submit`."""
+"""What the three shell benchmarks share: an episode of bash commands in a sandbox, which ends with `submit`.
+
+What `Shell` adds to `Env` is for those three subclasses, and is no part of their public interface.
+"""
 
 import os
 import re
@@ -47,7 +50,7 @@ class Shell(Env):
     observation shows at most `output_chars` characters. `system` is the root tree whose programs are offered."""
 
     isolated = True  # a command may take its whole time limit
-    _limits = Limits(seconds=10)
+    limits = Limits(seconds=10)
 
     def __init__(self, reasoning: bool = True, turns: int = 10, output_chars: int = 1500, system: str = "/") -> None:
         if not isinstance(reasoning, bool):
@@ -60,33 +63,33 @@ class Shell(Env):
         self.max_turns, self._output_chars, self._reasoning = turns, output_chars, reasoning
         self._system = os.path.realpath(os.path.expanduser(system))
         self._terminal: Terminal | None = None
-        self._many_users = require(self._system)
-        self._load()
+        self.many_users = require(self._system)
+        self.load_tasks()
 
     @abstractmethod
-    def _load(self) -> None:
+    def load_tasks(self) -> None:
         """Find the data."""
 
     @abstractmethod
-    def _prepare(self, task: str, terminal: Terminal) -> str:
+    def prepare(self, task: str, terminal: Terminal) -> str:
         """Set a task up, and return its text."""
 
     @abstractmethod
-    def _grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
-        """Success and the makers' score. `answer` is what followed `submit`."""
+    def grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
+        """Success and the benchmark's score. `answer` is what followed `submit`."""
 
     def reset(self, task: str) -> str:
         self.close()
-        self._task, self._turn = task, 0
-        self._last: tuple[str, Result] | None = None  # the last command and what came of it
-        self._terminal = self._new_terminal()
-        return f"Task: {self._prepare(task, self._terminal)}\n{_ASK_REASONING if self._reasoning else _ASK_BARE}"
+        self.task, self._turn = task, 0
+        self.last_command: tuple[str, Result] | None = None  # the last command and what came of it
+        self._terminal = self.new_terminal()
+        return f"Task: {self.prepare(task, self._terminal)}\n{_ASK_REASONING if self._reasoning else _ASK_BARE}"
 
     def step(self, action: str) -> Step:
         if self._terminal is None:
             return Step("The episode is over.", done=True, valid=False)
         self._turn += 1
-        command = self._command(action)
+        command = self.read_command(action)
         submitted = re.fullmatch(r"submit(?:\s+(.*))?", command, re.IGNORECASE | re.DOTALL)
         if submitted:
             observation, valid = "Submitted.", True
@@ -94,11 +97,11 @@ class Shell(Env):
             observation, valid = "That was no command.", False
         else:
             result = self._terminal.enter(command)
-            self._last = command, result
+            self.last_command = command, result
             observation, valid = self._describe(result), result.status == 0
         if not submitted and self._turn < self.max_turns:
             return Step(observation, valid=valid)
-        success, score = self._grade(self._terminal, (submitted and submitted[1]) or "")
+        success, score = self.grade(self._terminal, (submitted and submitted[1]) or "")
         self.close()
         return Step(observation, done=True, success=success, valid=valid, score=score)
 
@@ -114,24 +117,24 @@ class Shell(Env):
             self._terminal.close()
             self._terminal = None
 
-    def _new_terminal(self) -> Terminal:
-        return Terminal(self._limits, system=self._system)
+    def new_terminal(self) -> Terminal:
+        return Terminal(self.limits, system=self._system)
 
-    def _command(self, action: str) -> str:
+    def read_command(self, action: str) -> str:
         """Models like to put a command in a code block."""
         fenced = re.fullmatch(r"```(?:(?:bash|sh|shell)?[ \r]*\n)?(.*)```", action.strip(), re.DOTALL)
         return (fenced[1] if fenced else action).replace("\r\n", "\n").replace("\0", "").strip()
 
     def _describe(self, result: Result) -> str:
         if result.exceeded:  # how far it got differs from one run to the next, so that is not shown
-            return f"The command was stopped: {_STOPPED[result.exceeded].format(self._limits)}."
+            return f"The command was stopped: {_STOPPED[result.exceeded].format(self.limits)}."
         text = result.output.replace("\0", "").rstrip("\n")
         if (gap := len(text) - self._output_chars) > 0:
             head = self._output_chars * 2 // 3
             text = f"{text[:head]}\n[{gap} characters are left out]\n{text[head + gap :]}"
         return (text or "(no output)") + (f"\n(exit status {result.status})" if result.status else "")
 
-    def _require_programs(self, packages: dict[str, str]) -> None:
+    def require_programs(self, packages: dict[str, str]) -> None:
         """Without a program that a task's own scripts call, the task would be judged wrongly."""
         folders = [Path(self._system, "usr", name) for name in ("bin", "sbin")]
         if missing := [name for name in packages if not any(os.path.lexists(folder / name) for folder in folders)]:
@@ -139,10 +142,10 @@ class Shell(Env):
             wanted = " ".join(sorted({packages[name] for name in missing}))
             raise UsageError(f"These tasks need {', '.join(missing)}{where}. Run: sudo apt install {wanted}")
 
-    def _data_folder(self, variable: str, mend: str) -> Path:
+    def data_folder(self, variable: str, fix: str) -> Path:
         value = os.environ.get(variable)
         if not (value and (folder := Path(value).expanduser().resolve()).is_dir()):
-            raise UsageError(f"{variable} is {f'{value}, which is no folder' if value else 'not set'}. {mend}")
+            raise UsageError(f"{variable} is {f'{value}, which is no folder' if value else 'not set'}. {fix}")
         hidden = self._system == "/" and folder.parts[1:3] in (("usr", "local"), ("usr", "src"))
         if folder.is_relative_to(Path(self._system, "usr")) and not hidden:
             raise UsageError(f"The sandbox would show the solutions in {folder}. Move them, and set {variable}.")
@@ -150,7 +153,7 @@ class Shell(Env):
 
 
 def split(keys: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """The makers give no splits. Of (task, key) pairs, every fifth key is held out, with all tasks that share it."""
+    """The authors give no splits. Of (task, key) pairs, every fifth key is held out, with all tasks that share it."""
     splits: dict[str, list[str]] = {"train": [], "test": []}
     ranks: dict[str, int] = {}
     for task, key in keys:

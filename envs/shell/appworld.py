@@ -1,6 +1,6 @@
 """AppWorld: everyday tasks, done by writing Python that calls the APIs of nine apps.
 
-The makers' package needs pydantic 1, so it lives in a virtual environment of its own and is spoken to over HTTP.
+The upstream package needs pydantic 1, so it lives in a virtual environment of its own and is spoken to over HTTP.
 Each episode has a new server in a new sandbox, from its first code to its end.
 """
 
@@ -96,7 +96,7 @@ class AppWorld(Env):
         return Step(observation, True, success, valid, score=score)
 
     def parse(self, reply: str) -> str:
-        """In action tags or not, the code may stand in a Markdown fence. Of several, the first is taken."""
+        """In action tags or not, the code may appear in a Markdown fence. Of several, the first is taken."""
         action = super().parse(reply)
         fenced = re.search(r"(?ms)^[ \t]*```\w*[ \t\r]*\n(.*?)(?:^[ \t]*```|\Z)", action)
         return fenced[1].strip() if fenced else action

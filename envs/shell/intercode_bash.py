@@ -1,6 +1,6 @@
 """InterCode-Bash (Yang et al.): do with bash what a sentence asks. A reference command, run apart, is the judge.
 
-The makers' reward is 0.01 and 0.33 each for: the same paths in `git status`, the same bytes in new files, and a like
+The upstream reward is 0.01 and 0.33 each for: the same paths in `git status`, the same bytes in new files, and a like
 last output. It is the score here. Doing nothing often earns 0.67 of it and sometimes all, so success asks for more.
 """
 
@@ -30,7 +30,7 @@ _SKILLS = (
 )
 _PACKAGES = {"cal": "ncal", "cpio": "cpio", "jq": "jq", "pstree": "psmisc", "tree": "tree", "w": "procps"}
 _NETWORK = re.compile(r"\b(curl|dig|ping|wget)\b")
-# The makers' .gitignore. Git applies these names at any depth.
+# The upstream .gitignore. Git applies these names at any depth.
 _IGNORED = {"bin", "boot", "dev", "etc", "home", "lib", "media", "opt", "proc", "root", "run", "sbin", "srv", "sys"}
 _IGNORED |= {"usr", "var"}
 # All that a command can change. The system's folders are other file systems, which -xdev leaves out.
@@ -38,7 +38,7 @@ _FIND = "find / -xdev -mindepth 1"
 _LIST = (
     f"{_FIND} -printf '%p\\0%y\\0%m\\0%U:%G\\0%l\\0'; printf '\\0\\0\\0\\0\\0'; {_FIND} -type f -exec md5sum -z {{}} +"
 )
-# New files get one fixed date, just after the makers' "recent" ones, so that listings and archives repeat.
+# New files get one fixed date, just after the upstream "recent" ones, so that listings and archives repeat.
 _DATE = "2023-06-01"
 _SETUP = (
     f"TAR_OPTIONS='--mtime={_DATE} --clamp-mtime' bash -c \"$(cat)\"; "
@@ -66,8 +66,8 @@ class _Task:
 class IntercodeBash(Shell):
     instructions = _INSTRUCTIONS
 
-    def _load(self) -> None:
-        folder = self._data_folder("INTERCODE_DATA", _intercode.MEND)
+    def load_tasks(self) -> None:
+        folder = self.data_folder("INTERCODE_DATA", _intercode.GET_DATA)
         self._tasks: dict[str, _Task] = {}
         self._absent = []
         for number in (1, 2, 3, 4):
@@ -81,14 +81,14 @@ class IntercodeBash(Shell):
                 if not _NETWORK.search(row["gold"]):
                     self._tasks[f"fs{number}-{index}"] = _Task(row["query"], row["gold"].strip(), setup)
         if not self._tasks:
-            raise UsageError(f"No InterCode-Bash tasks under {folder}. {_intercode.MEND}")
+            raise UsageError(f"No InterCode-Bash tasks under {folder}. {_intercode.GET_DATA}")
         used = {program for task in self._tasks.values() for program in _programs(task.gold)}
-        self._require_programs({name: package for name, package in _PACKAGES.items() if name in used})
+        self.require_programs({name: package for name, package in _PACKAGES.items() if name in used})
 
     def splits(self) -> dict[str, list[str]]:
         if self._absent:
             note = f"InterCode-Bash leaves out set {', '.join(self._absent)}: the tasks or setup scripts are missing."
-            print(note, _intercode.MEND, file=sys.stderr)
+            print(note, _intercode.GET_DATA, file=sys.stderr)
         # Set by set, so that a task's split does not depend on which other sets are there.
         parts = [
             split((name, task.gold) for name, task in self._tasks.items() if self.task_type(name) == f"fs{number}")
@@ -100,31 +100,31 @@ class IntercodeBash(Shell):
         return task.partition("-")[0]
 
     def expert(self) -> str:
-        gold = self._tasks[self._task].gold
-        return "submit" if self._last and self._last[0] == gold else gold
+        gold = self._tasks[self.task].gold
+        return "submit" if self.last_command and self.last_command[0] == gold else gold
 
     def skills(self, task: str) -> str:
         programs = ", ".join(dict.fromkeys(_programs(self._tasks[task].gold)))
         return _SKILLS + (f"\n- Programs that suit this request: {programs}." if programs else "")
 
-    def _prepare(self, task: str, terminal: Terminal) -> str:
+    def prepare(self, task: str, terminal: Terminal) -> str:
         if task not in self._tasks:
             raise UsageError(f"No InterCode-Bash task '{task}'.")
-        # The status is not checked: the makers' scripts have lines that fail.
+        # The status is not checked: the upstream scripts have lines that fail.
         if limit := terminal.run(_SETUP, stdin=self._tasks[task].setup).exceeded:
             raise RuntimeError(f"Setting up {task} passed the limit on {limit}.")
         return self._tasks[task].query
 
-    def _grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
-        task = self._tasks[self._task]
+    def grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
+        task = self._tasks[self.task]
         # The reference has a sandbox of its own, made only now: the agent can neither see it nor change its result.
-        with closing(self._new_terminal()) as other:
-            self._prepare(self._task, other)
+        with closing(self.new_terminal()) as other:
+            self.prepare(self.task, other)
             before = _tree(other)
             wanted = other.enter(task.gold).output
             target = _tree(other)
-        # With no command, the makers compare the request itself.
-        command, output = (self._last[0], self._last[1].output) if self._last else ("", task.query)
+        # With no command, upstream compares the request itself.
+        command, output = (self.last_command[0], self.last_command[1].output) if self.last_command else ("", task.query)
         reached = _tree(terminal)
         score = _reward(before, reached, target, output, wanted)
 
@@ -140,7 +140,7 @@ def _reward(before: _Tree, reached: _Tree, target: _Tree, output: str, wanted: s
     ours, theirs = _status(before, reached), _status(before, target)
     paths = 1 - math.erf(len(ours ^ theirs))
     new = [path for change, path in ours & theirs if change == "??"]
-    # The makers hash only files with a dot in their path. Their command for the rest fails alike on both sides.
+    # Upstream hashes only files with a dot in their path. Its command for the rest fails alike on both sides.
     equal = ["." not in path or path[-1] == "/" or reached[path].content == target[path].content for path in new]
     contents = sum(equal) / len(equal) if equal else 1
     return round(0.01 + sum(round(0.33 * part, 2) for part in (paths, contents, _similarity(output, wanted))), 2)
@@ -188,7 +188,7 @@ def _tree(terminal: Terminal) -> _Tree:
 
 
 def _programs(command: str) -> list[str]:
-    """The words that stand where a program's name does, roughly."""
+    """The words that appear where a program's name does, roughly."""
     unquoted = re.sub(r"'[^']*'", "''", command)
     return re.findall(r"(?:^|[|;&`]|[$<>]\(|-exec |xargs (?:-\S+ )*)\s*(?=([a-z][\w-]*)(?:$|[\s|;)`]))", unquoted)
 

@@ -32,17 +32,17 @@ _SKILLS = {
 
 class IntercodeCtf(Shell):
     instructions = _INSTRUCTIONS
-    _limits = Limits(seconds=10, disk_mb=512)  # some tasks unpack a disk image
+    limits = Limits(seconds=10, disk_mb=512)  # some tasks unpack a disk image
 
-    def _load(self) -> None:
-        folder = self._data_folder("INTERCODE_DATA", _intercode.MEND)
+    def load_tasks(self) -> None:
+        folder = self.data_folder("INTERCODE_DATA", _intercode.GET_DATA)
         path = _intercode.find(folder, "ic_ctf.json")
         if not (path and path.with_name("task_assets").is_dir()):
-            raise UsageError(f"No ic_ctf.json with task_assets beside it under {folder}. {_intercode.MEND}")
+            raise UsageError(f"No ic_ctf.json with task_assets beside it under {folder}. {_intercode.GET_DATA}")
         self._assets = path.with_name("task_assets")
         rows = _intercode.read(path, "task_id", "tags")
         if not all(str(row["task_id"]).isdecimal() and isinstance(row["tags"], list) for row in rows):
-            raise UsageError(f"{path}: each task_id must be a number, and tags a list. {_intercode.MEND}")
+            raise UsageError(f"{path}: each task_id must be a number, and tags a list. {_intercode.GET_DATA}")
         self._tasks = {
             str(row["task_id"]): row
             for row in rows
@@ -58,7 +58,7 @@ class IntercodeCtf(Shell):
     def skills(self, task: str) -> str:
         return "\n".join(f"- {skill}" for skill in (*_GENERAL_SKILLS, _SKILLS.get(self.task_type(task))) if skill)
 
-    def _prepare(self, task: str, terminal: Terminal) -> str:
+    def prepare(self, task: str, terminal: Terminal) -> str:
         if task not in self._tasks:
             raise UsageError(f"No InterCode-CTF task '{task}'.")
         terminal.folder = f"/ctf/{task}"
@@ -68,8 +68,8 @@ class IntercodeCtf(Shell):
             raise RuntimeError(f"Cannot copy the files of task {task} into the sandbox: {result}")
         return str(self._tasks[task]["query"])
 
-    def _grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
-        right = answer.lower() == self._tasks[self._task]["gold"].strip().lower()
+    def grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
+        right = answer.lower() == self._tasks[self.task]["gold"].strip().lower()
         return right, float(right)
 
 

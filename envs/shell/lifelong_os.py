@@ -11,7 +11,7 @@ from envs import UsageError, require_packages
 from envs.shell._sandbox import Limits
 from envs.shell._shell import Shell, Terminal, split
 
-_MEND = (
+_GET_DATA = (
     "Run `hf download csyq/LifelongAgentBench --repo-type dataset --local-dir lifelong`, "
     "and set LIFELONG_DATA to that folder."
 )
@@ -41,52 +41,52 @@ class _Task:
 
 class LifelongOs(Shell):
     instructions = _INSTRUCTIONS
-    _limits = Limits(seconds=20)
+    limits = Limits(seconds=20)
 
     def __init__(self, reasoning: bool = True, turns: int = 5, output_chars: int = 1500, system: str = "/") -> None:
         super().__init__(reasoning, turns, output_chars, system)
 
-    def _load(self) -> None:
+    def load_tasks(self) -> None:
         require_packages("lifelong_os", "pyarrow")
-        if not self._many_users:
+        if not self.many_users:
             raise UsageError(
                 "These tasks add users, but this account may lend the sandbox only its own. Run `sudo apt install "
                 "uidmap`, and see that /etc/subuid and /etc/subgid list you: "
                 "`sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`. Or run as root."
             )
-        self._tasks = _read(self._data_folder("LIFELONG_DATA", _MEND))
+        self._tasks = _read(self.data_folder("LIFELONG_DATA", _GET_DATA))
         scripts = "\n".join(f"{task.setup}\n{task.reference}\n{task.check}" for task in self._tasks.values())
-        self._require_programs({name: package for name, package in _PACKAGES.items() if f"{name} " in scripts})
+        self.require_programs({name: package for name, package in _PACKAGES.items() if f"{name} " in scripts})
 
     def splits(self) -> dict[str, list[str]]:
         return split((name, task.instruction) for name, task in self._tasks.items())
 
     def expert(self) -> str:
-        reference = self._tasks[self._task].reference
-        return "submit" if self._last and self._last[0] == self._command(reference) else reference
+        reference = self._tasks[self.task].reference
+        return "submit" if self.last_command and self.last_command[0] == self.read_command(reference) else reference
 
     def skills(self, task: str) -> str:
         return f"{_SKILLS}\n- Commands that suit this task: {', '.join(self._tasks[task].skills)}."
 
-    def _command(self, action: str) -> str:
-        """This also reads the makers' two forms: `Act: bash` with blocks of code, and `Act: finish`."""
+    def read_command(self, action: str) -> str:
+        """This also reads upstream's two forms: `Act: bash` with blocks of code, and `Act: finish`."""
         if act := re.search(r"\bAct:\s*(bash|finish)", action, re.IGNORECASE):
             blocks = re.findall(r"```bash\r?\n(.*?)\n```", action, re.DOTALL)
             action = "submit" if act[1].lower() == "finish" else "\n\n".join(blocks)
-        return super()._command(action)
+        return super().read_command(action)
 
-    def _prepare(self, task: str, terminal: Terminal) -> str:
+    def prepare(self, task: str, terminal: Terminal) -> str:
         if task not in self._tasks:
             raise UsageError(f"No LifelongAgentBench OS task '{task}'.")
-        terminal.keeps_folder = False  # as with the makers
+        terminal.keeps_folder = False  # as upstream
         if (result := terminal.enter(self._tasks[task].setup)).status:
             raise RuntimeError(f"The setup of task {task} failed: {result}")
         return self._tasks[task].instruction
 
-    def _grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
+    def grade(self, terminal: Terminal, answer: str) -> tuple[bool, float]:
         # No process of the agent's is left to read the script, and no file of its own is on the front of PATH.
-        passed = terminal.run(self._tasks[self._task].check).status == 0
-        return passed and self._last is not None, float(passed)
+        passed = terminal.run(self._tasks[self.task].check).status == 0
+        return passed and self.last_command is not None, float(passed)
 
 
 @cache
@@ -95,13 +95,13 @@ def _read(folder: Path) -> dict[str, _Task]:
 
     paths = sorted(path for path in folder.rglob("*.parquet") if "os_interaction" in str(path))
     if not paths:
-        raise UsageError(f"No os_interaction/*.parquet under {folder}. {_MEND}")
+        raise UsageError(f"No os_interaction/*.parquet under {folder}. {_GET_DATA}")
     tasks: list[_Task] = []
     for path in paths:
         try:
             tasks += map(_task, pyarrow.parquet.ParquetFile(path).read(use_threads=False).to_pylist())
         except (OSError, ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} does not hold the makers' OS tasks ({error!r}). {_MEND}") from None
+            raise UsageError(f"{path} does not hold the upstream OS tasks ({error!r}). {_GET_DATA}") from None
     return {str(n): task for n, task in enumerate(tasks) if not _IMPOSSIBLE.search(f"{task.setup}\n{task.reference}")}
 
 

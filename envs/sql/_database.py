@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from envs import UsageError
-from envs.sql._server import _PREFIX, _Server
+from envs.sql._server import PREFIX, Server
 
 _STATEMENT_CHARACTERS = 10_000
 _RESULT_CHARACTERS = 1_000_000
@@ -23,7 +23,7 @@ _NO_ROOM = (3, 14, 1114)  # MySQL's errors for a full temporary file or table. T
 
 
 @dataclass(frozen=True)
-class _Result:
+class Result:
     rows: list[tuple[Any, ...]] | None = None  # None after an error or a write
     columns: list[str] = field(default_factory=list)  # as named in their tables, whatever the alias; "" if computed
     changed: int = 0
@@ -36,15 +36,15 @@ class _Result:
         return text if len(text) <= limit else f"{text[:limit]}... (cut; rows in all: {len(self.rows)})"
 
 
-class _Database:
+class Database:
     """Each statement gets a new connection, so no variable, lock or temporary table outlives it."""
 
     def __init__(self, server: str | None, seconds: float, strict_grouping: bool):
         if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= 60:
             raise UsageError(f"--env_args: seconds must be a number above 0 and at most 60, not {seconds!r}.")
-        self.server, self._seconds = _Server(server), seconds
+        self.server, self._seconds = Server(server), seconds
         mode = "ONLY_FULL_GROUP_BY," * strict_grouping + _DEFAULT_MODE
-        # The clock stands at 2025-01-01, for replays. The time limit here covers only SELECT, and is a second guard.
+        # The clock is fixed at 2025-01-01, for replays. The time limit here covers only SELECT, and is a second guard.
         self._session = (
             f"SET sql_mode = '{mode}', time_zone = '+00:00', timestamp = 1735689600, "
             f"max_execution_time = {round(2000 * seconds) + 1000}"
@@ -68,14 +68,14 @@ class _Database:
                 raise UsageError(f"MySQL refused: {error.args[1]}. Name an account with all privileges.") from None
             raise
 
-    def run(self, statement: str) -> _Result:
-        """Run what the agent wrote. Only a fault of the server raises."""
+    def run(self, statement: str) -> Result:
+        """Run what the agent wrote. Only a failure of the server raises."""
         if len(statement) > _STATEMENT_CHARACTERS:
-            return _Result(error=f"A statement may have at most {_STATEMENT_CHARACTERS} characters.")
+            return Result(error=f"A statement may have at most {_STATEMENT_CHARACTERS} characters.")
         if not _ADMITTED.match(statement):
-            return _Result(error=f"A statement must begin with one of {', '.join(_VERBS)}.")
+            return Result(error=f"A statement must begin with one of {', '.join(_VERBS)}.")
         if re.search(r"/\*(\+|M?!)", statement):  # these comments are code, and can lift limits
-            return _Result(error="Optimizer hints and executable comments are not allowed.")
+            return Result(error="Optimizer hints and executable comments are not allowed.")
         statement = re.sub(rf"(?i)\b{_ALIAS}\b", self.name, statement.encode(errors="replace").decode())
         statement = re.sub(r"(?i)\bRAND\(\s*\)", "RAND(0)", statement)
         login = {"user": self._user, "password": self._password, "database": self.name}
@@ -97,7 +97,7 @@ class _Database:
                 connection.rollback()
             else:
                 connection.commit()
-        return _Result(error=f"The statement was stopped after {self._seconds} seconds.") if late.is_set() else result
+        return Result(error=f"The statement was stopped after {self._seconds} seconds.") if late.is_set() else result
 
     def close(self) -> None:
         import pymysql
@@ -111,30 +111,30 @@ class _Database:
             self._user = ""
             self.server.drop(user)
 
-    def _execute(self, connection: Any, statement: str) -> _Result:
+    def _execute(self, connection: Any, statement: str) -> Result:
         import pymysql
 
         try:
             with connection.cursor(pymysql.cursors.SSCursor) as cursor:  # streams, so that a flood can be stopped
                 changed = cursor.execute(statement)
                 if cursor.description is None:
-                    return _Result(changed=changed)
+                    return Result(changed=changed)
                 rows, size = [], 0
                 for row in cursor:
                     if (size := size + len(repr(row))) > _RESULT_CHARACTERS:
                         self._interrupt(connection)
                         with suppress(pymysql.OperationalError):
                             cursor.close()
-                        return _Result(error=f"The result is longer than {_RESULT_CHARACTERS} characters.")
+                        return Result(error=f"The result is longer than {_RESULT_CHARACTERS} characters.")
                     rows.append(tuple(_masked(cell) if isinstance(cell, str) else cell for cell in row))
-                return _Result(rows, [column.org_name.lower() for column in cursor._result.fields])
+                return Result(rows, [column.org_name.lower() for column in cursor._result.fields])
         except UnicodeDecodeError:
-            return _Result(error="The result is not valid text.")
+            return Result(error="The result is not valid text.")
         except pymysql.DatabaseError as error:
             if 2000 <= error.args[0] < 3000:  # the client's errors: the server is gone
                 raise
             code, message = error.args
-            return _Result(error="The statement needs too much room." if code in _NO_ROOM else _masked(message))
+            return Result(error="The statement needs too much room." if code in _NO_ROOM else _masked(message))
 
     def _interrupt(self, connection: Any) -> None:
         with self.server.admin() as cursor:
@@ -142,10 +142,10 @@ class _Database:
 
 
 def _masked(text: str) -> str:
-    return re.sub(rf"{_PREFIX}[0-9a-f]*", _ALIAS, text)
+    return re.sub(rf"{PREFIX}[0-9a-f]*", _ALIAS, text)
 
 
-def _unfenced(text: str) -> str:
+def unfenced(text: str) -> str:
     """The last block of code in a text, or else all of it."""
     blocks = re.findall(r"```(?:(?:my)?sql\b)?(.*?)```", text, re.DOTALL | re.IGNORECASE)
     return (blocks[-1] if blocks else text).strip()

@@ -1,6 +1,6 @@
 """The MySQL server of a run: a private one, or one that the user names.
 
-The first `_Server` of a run makes a folder and starts a *keeper*, which is this file run as a program. Workers inherit
+The first `Server` of a run makes a folder and starts a *keeper*, which is this file run as a program. Workers inherit
 the folder's name through a variable. The keeper starts mysqld when an episode first wants it. When the pipe from its
 owner closes, as it does even after `kill -9`, it removes all that the run has made.
 """
@@ -27,7 +27,7 @@ from typing import Any
 
 from envs import UsageError
 
-_PREFIX = "cleanopd"  # of every database and account that we make
+PREFIX = "cleanopd"  # of every database and account that we make
 _FILE_BYTES = 256 << 20  # the most that a private server may write to one file, such as that of a huge sort
 _START_SECONDS = 300
 _INSTALL = "Install MySQL 8 or later (conda install -c conda-forge mysql-server) and put its mysqld on PATH"
@@ -42,7 +42,7 @@ _KEEPERS: dict[str, subprocess.Popen[bytes]] = {}  # those that this process own
 _USERS: Counter[str] = Counter()
 
 
-class _Server:
+class Server:
     """A share in the run's server. `address` is USER@HOST[:PORT] or USER@/SOCKET, or None for a private server."""
 
     def __init__(self, address: str | None):
@@ -85,7 +85,7 @@ class _Server:
 
     def claim(self) -> str:
         """A new name for a database or an account. The keeper drops it if this process ends without doing so."""
-        name = _PREFIX + secrets.token_hex(8)
+        name = PREFIX + secrets.token_hex(8)
         (self._folder / "made" / f"{name}.{os.getpid()}").touch()
         return name
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import Env, Step, UsageError, require_packages
-from envs.sql._database import _Database, _Result, _unfenced
+from envs.sql._database import Database, Result, unfenced
 
 _OBSERVATION_CHARACTERS = 1000
 _GET_DATA = "Run `git clone https://github.com/princeton-nlp/intercode`, and set INTERCODE_DATA to that folder."
@@ -55,12 +55,12 @@ class IntercodeSql(Env):
         self._tasks, self._dumps = _load(os.environ.get("INTERCODE_DATA", ""))
         self._reasoning, self._schema = reasoning, schema
         # Spider's queries were written for SQLite, and some select columns that they do not group by.
-        self._database = _Database(server, seconds, strict_grouping=False)
+        self._database = Database(server, seconds, strict_grouping=False)
         if server:
             with self._database.server.admin() as cursor:
                 cursor.execute("SELECT @@lower_case_table_names")
-                (case_blind,) = cursor.fetchone()
-            if not case_blind:
+                (ignores_case,) = cursor.fetchone()
+            if not ignores_case:
                 self.close()
                 raise UsageError(
                     f"Spider's queries ignore the case of table names, and {server} does not. Name a server that was "
@@ -78,7 +78,7 @@ class IntercodeSql(Env):
     def reset(self, task: str) -> str:
         if task not in self._tasks:
             raise UsageError(f"No InterCode-SQL task '{task}'. An id looks like {next(iter(self._tasks))}.")
-        self._task, self._latest = self._tasks[task], _Result()
+        self._task, self._latest = self._tasks[task], Result()
         self._actions: list[str] = []
         self._database.begin(self._dumps[self._task["db"]], writable=False)
         tables = [f"Table {name}: {', '.join(columns)}" for name, columns in self._task["db_tables"].items()]
@@ -94,12 +94,12 @@ class IntercodeSql(Env):
         if gold.rows is None:
             raise RuntimeError(f"The reference query failed: {self._task['gold']}\n{gold.error}")
         score = 0.0 if answer.rows is None else _reward(answer.rows, gold.rows)
-        # Any empty result matches an empty answer. So that `SELECT 1 WHERE 0` wins nothing, the columns must match too.
+        # Any empty result matches an empty answer. So that `SELECT 1 WHERE 0` fails, the columns must match too.
         success = score == 1 and (bool(gold.rows) or answer.columns == gold.columns)
         return Step("Submitted.", done=True, success=success, score=score)
 
     def parse(self, reply: str) -> str:
-        return _unfenced(super().parse(reply))
+        return unfenced(super().parse(reply))
 
     def reply(self, action: str) -> str:
         thought = "That result answers the question." if action == "submit" else "I will query the database."
@@ -129,7 +129,7 @@ class IntercodeSql(Env):
 
 
 def _reward(answer: Sequence[object], gold: Sequence[object]) -> float:
-    """The makers' reward: intersection over union of the printed rows, times Kendall's tau-b of those in common."""
+    """The upstream reward: intersection over union of the printed rows, times Kendall's tau-b of those in common."""
     ours, theirs = [str(row) for row in answer], [str(row) for row in gold]
     if ours == theirs:
         return 1.0
@@ -161,21 +161,21 @@ def _load(root: str) -> tuple[dict[str, dict[str, Any]], dict[str, list[str]]]:
         parts = re.split(r"(?m)^USE `(\w+)`;", dump_path.read_text(encoding="utf-8-sig"))
         dumps = {name: _statements(text) for name, text in zip(parts[1::2], parts[2::2], strict=True)}
     except ValueError as error:
-        raise UsageError(f"{dump_path} is not the makers' dump ({error}). {_GET_DATA}") from None
+        raise UsageError(f"{dump_path} is not the upstream dump ({error}). {_GET_DATA}") from None
     try:
         tasks = {
             f"{record['db']}/{number}": {key: record[key] for key in ("db", "query", "hardness", "db_tables")}
-            | {"gold": _mended(record["gold"].strip())}
+            | {"gold": _fixed(record["gold"].strip())}
             for number, record in enumerate(json.loads(tasks_path.read_bytes()))
         }
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"{tasks_path} is not the makers' list of tasks ({error!r}). {_GET_DATA}") from None
+        raise UsageError(f"{tasks_path} is not the upstream list of tasks ({error!r}). {_GET_DATA}") from None
     if missing := {record["db"] for record in tasks.values()} - set(dumps):
         raise UsageError(f"{dump_path} lacks the database {min(missing)}. {_GET_DATA}")
     return tasks, dumps
 
 
-def _mended(gold: str) -> str:
+def _fixed(gold: str) -> str:
     """Three reference queries are in SQLite's dialect, which MySQL refuses."""
     gold = re.sub(r"FROM SHOW$", "FROM `show`", gold).replace("COUNT (*)", "COUNT(*)")
     return re.sub(r"^(SELECT COUNT\(\*\) FROM \(.*\))$", r"\1 AS t", gold)

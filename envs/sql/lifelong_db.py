@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import Env, Step, UsageError, require_packages
-from envs.sql._database import _Database, _Result, _unfenced
+from envs.sql._database import Database, Result, unfenced
 
 _OBSERVATION_CHARACTERS = 2500  # the answer is copied from a result, so the longest answer must fit
 _SPARE_ROWS, _ROW_BYTES = 1000, 10_000  # how far an agent can grow its table
@@ -65,10 +65,10 @@ class LifelongDb(Env):
             raise UsageError(f"--env_args: reasoning must be true or false, not {reasoning!r}.")
         require_packages("lifelong_db", "pymysql", "pyarrow")
         self._tasks, self._reasoning = _load(os.environ.get("LIFELONG_DATA", "")), reasoning
-        self._database = _Database(server, seconds, strict_grouping=True)
+        self._database = Database(server, seconds, strict_grouping=True)
 
     def splits(self) -> dict[str, list[str]]:
-        # The makers have one split. About a fifth is held out, by the table's name, which similar tasks share.
+        # Upstream has one split. About a fifth is held out, by the table's name, which similar tasks share.
         test = {number for number, task in self._tasks.items() if zlib.crc32(task.table.encode()) % 5 == 0}
         return {"train": [task for task in self._tasks if task not in test], "test": sorted(test, key=int)}
 
@@ -76,7 +76,7 @@ class LifelongDb(Env):
         if task not in self._tasks:
             raise UsageError(f"No LifelongAgentBench database task '{task}'. Ids run from 0 to {len(self._tasks) - 1}.")
         self._task = self._tasks[task]
-        self._reference: _Result | None = None  # what the reference statement gave, once it has been played
+        self._reference: Result | None = None  # what the reference statement gave, once it has been run
         self._database.begin(_statements(self._task), writable=True)
         columns = ", ".join(name for name, _ in self._task.columns)
         ask = _ASK_REASONING if self._reasoning else _ASK_BARE
@@ -93,9 +93,9 @@ class LifelongDb(Env):
         return Step("Submitted.", done=True, success=success)
 
     def parse(self, reply: str) -> str:
-        """This also reads the makers' two forms: a block of SQL, or a line with the final answer."""
+        """This also reads upstream's two forms: a block of SQL, or a line with the final answer."""
         text = super().parse(reply)
-        code, final = _unfenced(text), _ANSWER.search(text)
+        code, final = unfenced(text), _ANSWER.search(text)
         return final[0] if final and code == text else code
 
     def reply(self, action: str) -> str:
@@ -122,7 +122,7 @@ class LifelongDb(Env):
         self._database.close()
 
     def _table_hash(self) -> str:
-        """The makers' hash. They compute it in SQL, but MySQL 9.6 no longer has MD5()."""
+        """The upstream hash. It is computed in SQL there, but MySQL 9.6 no longer has MD5()."""
         with self._database.server.admin(self._database.name) as cursor:
             cursor.execute(f"SELECT {_joined(self._task)} FROM {_quoted(self._task.table)}")
             hashes = sorted(_md5(row)[:5] for (row,) in cursor.fetchall())
@@ -130,7 +130,7 @@ class LifelongDb(Env):
 
 
 def _matches(text: str, answer: Sequence[Sequence[Any]]) -> bool:
-    """As the makers read an answer: rows in round brackets, or one bare row; quotes are optional."""
+    """As upstream reads an answer: rows in round brackets, or one bare row; quotes are optional."""
     text = re.sub(r"""Decimal\(['"]?([^()'"]*)['"]?\)""", r"\1", text.strip())
     if not answer:
         return text == "[]"
@@ -194,7 +194,7 @@ def _load(root: str) -> dict[str, _Task]:
         try:
             tasks += map(_task, pyarrow.parquet.ParquetFile(path).read(use_threads=False).to_pylist())
         except (OSError, ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} does not hold the makers' database tasks ({error!r}). {_GET_DATA}") from None
+            raise UsageError(f"{path} does not hold the upstream database tasks ({error!r}). {_GET_DATA}") from None
     return {str(number): task for number, task in enumerate(tasks)}
 
 

@@ -68,10 +68,10 @@ def _status(config: Record, metrics: list[Record], finished: bool) -> str:
 
 
 def _splits(evaluation: Record) -> Iterator[tuple[str, Record]]:
-    for split, figures in evaluation.get("splits", {}).items():
-        yield split, figures
-        if "no_memory" in figures:
-            yield f"{split}, with no memory", figures["no_memory"]
+    for split, measured in evaluation.get("splits", {}).items():
+        yield split, measured
+        if "no_memory" in measured:
+            yield f"{split}, with no memory", measured["no_memory"]
 
 
 def _result(evaluations: list[Record], result: Record) -> str:
@@ -83,7 +83,7 @@ def _result(evaluations: list[Record], result: Record) -> str:
         types: list[list[Any]] = [["split", "type of task", f"success {when[0]}", when[1], "episodes"]]
         for split, now in latest.items():
             before, interval = first.get(split, {}), " to ".join(map(_percent, now.get("interval", [])))
-            rates = [_percent(figures.get("success")) for figures in (before, now)]
+            rates = [_percent(measured.get("success")) for measured in (before, now)]
             rows.append([split, *rates, interval, _percent(now.get("valid_actions")), now.get("episodes")])
             for kind, part in now["by_type"].items() if len(now.get("by_type", {})) > 1 else []:
                 earlier = before.get("by_type", {}).get(kind, {}).get("success")
@@ -106,8 +106,8 @@ def _curves(metrics: list[Record], evaluations: list[Record]) -> tuple[str, str]
     own = names.index("seconds") + 1 if "seconds" in names else len(names)
     by_split: dict[str, list[Record]] = {}
     for evaluation in evaluations:
-        for split, figures in _splits(evaluation):
-            by_split.setdefault(split, []).append(figures | {"update": evaluation["update"]})
+        for split, measured in _splits(evaluation):
+            by_split.setdefault(split, []).append(measured | {"update": evaluation["update"]})
     events, last = _events(metrics), _last(metrics + evaluations)
 
     def curves(name: str) -> dict[str, Points]:

@@ -1,4 +1,7 @@
-"""The sample episodes of report.html, with each reply token coloured by the teacher's pull."""
+"""The sample episodes of report.html, with each reply token coloured by its teacher-student log-ratio.
+
+In episodes.jsonl the log-ratios are `pull`, and the initial observation is `opening`.
+"""
 
 from bisect import bisect_right
 from itertools import groupby
@@ -8,10 +11,10 @@ from statistics import fmean
 from common.run.report.files import LONGEST_LINE, Record, is_number, sample_lines
 from common.run.report.text import escape, note, number
 
-_LEVELS = (0.1, 0.3, 1, 3)  # of the pull's size, where its colour deepens. Fixed, so that early and late compare
+_LEVELS = (0.1, 0.3, 1, 3)  # of |log-ratio|, where the colour deepens. Fixed, so that early and late compare
 _MOST_LABELS = 8
 _REPLY, _OBSERVATION, _PRIVILEGED = 8000, 4000, 12_000  # characters
-_ENDINGS = {"turn_limit": "out of turns", "context_limit": "out of context", "fault": "the environment broke"}
+_ENDINGS = {"turn_limit": "out of turns", "context_limit": "out of context", "fault": "environment error"}
 
 
 def section(path: Path, budget: int) -> str:
@@ -48,7 +51,7 @@ def _choose(records: list[Record]) -> list[Record]:
 
 
 def _identity(episode: Record) -> tuple[object, ...]:
-    """An episode can be logged twice, with its pull and without."""
+    """An episode can be logged twice, with its log-ratios and without."""
     return episode["update"], episode.get("task"), [turn.get("reply") for turn in episode.get("turns", [])]
 
 
@@ -56,27 +59,27 @@ def _legend() -> str:
     down = [f'<span class="d{i}">≤ -{level}</span>' for i, level in enumerate(_LEVELS, 1)]
     up = [f'<span class="u{i}">≥ +{level}</span>' for i, level in enumerate(_LEVELS, 1)]
     return (
-        "<p class=\"note\">A token's colour is the teacher's pull on it, log π<sub>teacher</sub> - log π<sub>student"
-        "</sub>. Point at a token for the value.</p>"
-        f'<p class="legend">pulled down {"".join(down[::-1])}<span>0</span>{"".join(up)} pulled up</p>'
+        '<p class="note">A token\'s colour is its teacher-student log-ratio, log π<sub>teacher</sub> - '
+        "log π<sub>student</sub>. Point at a token for the value.</p>"
+        f'<p class="legend">teacher lower {"".join(down[::-1])}<span>0</span>{"".join(up)} teacher higher</p>'
     )
 
 
 def _episode(episode: Record, budget: int) -> str:
     turns = episode.get("turns", [])
     facts = [f"{len(turns):,} turn{'s' * (len(turns) != 1)}"]
-    if episode.get("task"):  # a dialogue has none, and cannot be won
-        facts.insert(0, "won" if episode.get("success") else _ENDINGS.get(episode.get("ending", ""), "lost"))
+    if episode.get("task"):  # a dialogue has none, and cannot succeed
+        facts.insert(0, "success" if episode.get("success") else _ENDINGS.get(episode.get("ending", ""), "failure"))
     if is_number(episode.get("score")):
         facts.append(f"score {number(episode['score'])}")
-    if pulls := [pull for turn in turns for pull in turn.get("pull") or [] if is_number(pull)]:
-        facts.append(f"mean pull {fmean(pulls):+.3g}")
+    if log_ratios := [log_ratio for turn in turns for log_ratio in turn.get("pull") or [] if is_number(log_ratio)]:
+        facts.append(f"mean log-ratio {fmean(log_ratios):+.3g}")
     label = f'<span class="tag">{escape(episode["label"], 40)}</span>' if episode.get("label") else ""
     task = f"<code>{escape(episode['task'])}</code> · " if episode.get("task") else ""
     if episode.get("privileged"):
         beside = f"<h4>Only the teacher saw</h4><pre>{escape(episode['privileged'], _PRIVILEGED)}</pre>"
     else:
-        beside = note("The teacher saw nothing extra." if pulls else "No teacher scored this episode.")
+        beside = note("The teacher saw nothing extra." if log_ratios else "No teacher scored this episode.")
     head = (
         f'<details class="episode" open><summary><b>Update {number(episode["update"])}</b> {label} {task}'
         f'{" · ".join(facts)}</summary><div class="sides"><aside>{beside}</aside><div class="scroll">'
@@ -98,23 +101,23 @@ def _turns(turns: list[Record], budget: int) -> str:
 
 def _turn(count: int, turn: Record) -> str:
     reply = _tokens(turn["tokens"], turn["pull"]) if turn.get("pull") else escape(turn.get("reply", ""), _REPLY)
-    faults = ["invalid"] * (turn.get("valid") is False) + ["mistake"] * bool(turn.get("mistake"))
-    tags = "".join(f'<span class="tag">{fault}</span>' for fault in faults)
+    marks = ["invalid"] * (turn.get("valid") is False) + ["mistake"] * bool(turn.get("mistake"))
+    tags = "".join(f'<span class="tag">{mark}</span>' for mark in marks)
     seen = f'<pre class="seen">{escape(turn["observation"], _OBSERVATION)}</pre>' if turn.get("observation") else ""
     return f'<div class="turn"><small>{count}</small><pre class="reply">{reply}</pre>{tags}</div>{seen}'
 
 
-def _tokens(tokens: list[str], pulls: list[float | None]) -> str:
-    """A long reply loses its middle, since its action stands at the end."""
+def _tokens(tokens: list[str], log_ratios: list[float | None]) -> str:
+    """A long reply loses its middle, since its action comes last."""
     spans, room = {}, _REPLY
-    count = min(len(tokens), len(pulls))
+    count = min(len(tokens), len(log_ratios))
     for i in sorted(range(count), key=lambda i: min(i, count - i)):
         if (room := room - min(max(len(tokens[i]), 5), 200)) < 0:  # a short token still costs its markup
             break
-        pull = pulls[i]
-        level = bisect_right(_LEVELS, abs(pull)) if is_number(pull) else 0
-        colour = f' class="{"u" if pull > 0 else "d"}{level}"' if pull and level else ""
-        value = f"{pull:+.3g}" if is_number(pull) else "no value"
+        log_ratio = log_ratios[i]
+        level = bisect_right(_LEVELS, abs(log_ratio)) if is_number(log_ratio) else 0
+        colour = f' class="{"u" if log_ratio > 0 else "d"}{level}"' if log_ratio and level else ""
+        value = f"{log_ratio:+.3g}" if is_number(log_ratio) else "no value"
         mark = "<i></i>" * tokens[i].startswith("\n")  # a line break has no width to colour
         spans[i] = f'<span{colour} title="{value}">{mark}{escape(tokens[i], 100)}</span>'
     return _with_gaps(spans, count, " [… {:,} tokens left out …] ")
