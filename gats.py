@@ -17,10 +17,10 @@ Where the paper is silent or we depart from it:
 - All of g is a constant. Differentiating its student term would add only noise of mean zero.
 - The std is the population's. Gradients are clipped to norm 1. There is no reference KL or entropy bonus, and by
   default no penalty for invalid actions. All log-probabilities, the teacher's too, are at --temperature.
-- A base teacher trains for --teacher_updates with the student's other settings. It may instead clone the
+- A base teacher trains for --teacher_updates with the student's other settings. It may instead train by SFT on the
   environment's expert; M_T is then measured on training tasks afterwards.
 - The prompt is our own chat, whose two earlier turns keep their reasoning. In place of the limit of 2048 prompt
-  tokens, an episode that outgrows --max_context ends as a loss. A minibatch holds whole episodes.
+  tokens, an episode that outgrows --max_context counts as a failure. A minibatch holds whole episodes.
 - SOD and ATOD use the settings of their own papers.
 
     python gats.py
@@ -48,24 +48,30 @@ from common.settings import Settings, require
 class Config(Settings):
     """GRPO, plus distillation from a teacher that is withdrawn once the student has caught up."""
 
+    updates: int = 150  # 0 only evaluates
+    lr: float = 1e-6  # AdamW's learning rate
+    tasks_per_update: int = 16  # over all ranks
+    group_size: int = 8  # rollouts of each task
+    max_new_tokens: int = 512  # in one reply
     history: int | Literal["all"] = 2  # earlier turns that a prompt keeps
     clip: float = 0.2  # how far the probability ratio may move before its gradient stops
     invalid_penalty: float = 0.0  # taken from the reward (1 for success) for each invalid action
 
     teacher: str = "Qwen2.5-1.5B"  # a run folder, a trained model with --teacher_score, or a base model to train first
-    teacher_score: float | None = None  # M_T: the teacher's success on training rollouts, above 0 and at most 1
-    teacher_updates: int = 150  # how long a base model is trained
+    teacher_score: float | None = None  # M_T, for --schedule gap: its success on training rollouts, in (0, 1]
+    teacher_updates: int = 150  # how long a base model is trained; 0 uses it as it is
     teacher_tasks_per_update: int | None = None  # on how many tasks at a time (default: --tasks_per_update)
     teacher_lr: float | None = None  # and at which learning rate (default: --lr)
-    teacher_training: Literal["grpo", "sft"] = "grpo"  # how: as in the paper, or by cloning the environment's expert
+    teacher_training: Literal["grpo", "sft"] = "grpo"  # how: as in the paper, or by SFT on the environment's expert
     schedule: Literal["gap", "fixed", "linear", "cosine", "step", "sod", "atod"] = "gap"  # GATS, or a baseline
     window: int = 5  # K: the training batches over which M_S and M_T are averaged
     schedule_updates: int = 80  # N: where linear, cosine, step and atod end
+    epochs: int = 1  # passes over an update's episodes, all against the same old policy
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "clip", "invalid_penalty")
-        self.at_least(1, "teacher_updates", "teacher_tasks_per_update", "window", "schedule_updates")
+        self.at_least(0, "clip", "invalid_penalty", "teacher_updates")
+        self.at_least(1, "epochs", "teacher_tasks_per_update", "window", "schedule_updates")
         require(self.teacher_lr is None or self.teacher_lr > 0, "--teacher_lr must be above 0.")
 
 
@@ -97,7 +103,7 @@ class Progress:
     """The schedule's memory, saved with each checkpoint."""
 
     teacher: str | None = None  # where its weights are
-    teacher_score: float = 0.0  # M_T
+    teacher_score: float = 0.0  # M_T, or 0 if the schedule needs none and none is known
     recent_success: list[float] = field(default_factory=list)  # of the last K training batches
     withdrawn_at: int | None = None  # the first update without the teacher
 
@@ -111,15 +117,15 @@ def teacher_weight(cfg: Config, progress: Progress, update: int) -> float:
         return 0.0
     student_score = mean(progress.recent_success or [0.0])  # M_S
     elapsed = min(update / cfg.schedule_updates, 1.0)
-    weight = {
-        "gap": 1 - student_score / progress.teacher_score,
+    baselines = {
         "fixed": 1.0,
         "linear": 1 - elapsed,
         "cosine": (1 + math.cos(math.pi * elapsed)) / 2,
-        "step": float(update <= cfg.schedule_updates),
+        "step": 1.0 if update <= cfg.schedule_updates else 0.0,
         "sod": 1.0,
         "atod": 1 - 0.9 * elapsed,
-    }[cfg.schedule]
+    }
+    weight = 1 - student_score / progress.teacher_score if cfg.schedule == "gap" else baselines[cfg.schedule]
     if weight < 1e-9:  # equal scores withdraw, however their means were rounded
         progress.withdrawn_at, weight = update, 0.0
     return weight
@@ -142,7 +148,7 @@ def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 
 
 def opd_loss(ratio: Tensor, gain: Tensor) -> Tensor:
-    """Reverse KL to the teacher, estimated from the sampled tokens. Neither clipped nor normalised."""
+    """Reverse KL, estimated from the sampled tokens and not clipped. `gain` is g, the teacher-student log-ratio."""
     return -ratio * gain
 
 
@@ -184,45 +190,8 @@ def turn_weights(
 
 def teacher_kl(teacher_logprobs: dict[Turn, Tensor]) -> float | None:
     """KL(student || teacher) for one token, estimated from the sampled ones."""
-    losses = [torch.tensor(turn.logprobs) - logprobs for turn, logprobs in teacher_logprobs.items()]
-    return torch.cat(losses).mean().item() if losses else None
-
-
-def stored_score(trained: Path, cfg: Config) -> float:
-    """M_T from a run folder. It compares with the student's success only if both play the same game."""
-    theirs = folder.read_config(trained)
-    require(
-        theirs["env"] == cfg.env,
-        f"The score in {trained} is for {theirs['env']}. Give the one for {cfg.env} as --teacher_score.",
-    )
-    for name in ("env_args", "max_turns", "history", "temperature"):
-        if theirs[name] != getattr(cfg, name):
-            ranks.say(f"Warning: the teacher was scored with --{name} {theirs[name]}, not {getattr(cfg, name)}.")
-    if (measured := folder.read_result(trained).get("train_success")) is not None:
-        return measured  # a clone makes no training rollouts
-    return mean(line["success"] for line in folder.read_lines(trained / "metrics.jsonl")[-cfg.window :])
-
-
-def prepare_teacher(cfg: Config) -> tuple[str, float]:
-    """The teacher's weights and its score M_T. A base model is first trained, in processes of its own."""
-    model, trained = models.resolve(cfg.teacher), Path(cfg.teacher).expanduser()
-    models.check_teacher(model, cfg.student)
-    if cfg.teacher_score is None and not (trained / "config.yaml").is_file():
-        changes = {"student": model, "updates": cfg.teacher_updates, "lr": cfg.teacher_lr or cfg.lr}
-        changes["tasks_per_update"] = cfg.teacher_tasks_per_update or cfg.tasks_per_update
-        if cfg.teacher_training == "grpo":
-            changes |= {"clip": cfg.clip, "invalid_penalty": cfg.invalid_penalty}
-        trained = train_stage(f"baselines.{cfg.teacher_training}", cfg, **changes)
-        model = models.resolve(str(trained))
-    score = stored_score(trained, cfg) if cfg.teacher_score is None else cfg.teacher_score
-    require(
-        score != 0,
-        f"The score of the teacher {trained} is 0: it has nothing to teach, and the weight 1 - M_S / M_T is undefined. "
-        "Train it for longer (--teacher_updates), or clone the environment's expert (--teacher_training sft).",
-    )
-    require(0 < score <= 1, f"--teacher_score is a success rate, above 0 and at most 1, not {score}.")
-    ranks.say(f"The teacher is {model}, with a score of {score:.3f}.")
-    return model, score
+    estimates = [torch.tensor(turn.logprobs) - logprobs for turn, logprobs in teacher_logprobs.items()]
+    return torch.cat(estimates).mean().item() if estimates else None
 
 
 def train(cfg: Config) -> None:
@@ -250,24 +219,85 @@ def train(cfg: Config) -> None:
             if cfg.schedule in ("sod", "atod"):
                 trust = turn_weights(cfg.schedule, episodes, teacher_logprobs, student.score(episodes))
 
-            # One optimiser step each, split over all ranks. Without a teacher, turns of advantage 0 are skipped.
-            for minibatch in student.minibatches(episodes, None if teacher else advantages):
-                for batch in minibatch:
+            # Without a teacher, turns of advantage 0 are in no batch, so a term that you add would miss them.
+            skip_where_zero = None if teacher else advantages
+            for minibatch in student.minibatches(episodes, skip_where_zero=skip_where_zero, epochs=cfg.epochs):
+                for batch in minibatch:  # one optimiser step, split over all ranks and packed
                     logprobs, old_logprobs = student.new_and_old_logprobs(batch)  # (reply tokens,)
                     ratio = (logprobs - old_logprobs).exp()
-                    gain = batch.per_token(teacher_logprobs) - old_logprobs if teacher else 0.0  # g
+                    log_ratio = batch.per_token(teacher_logprobs) - old_logprobs if teacher else 0.0  # g
                     advantage = batch.per_token(advantages)
-                    loss = token_loss(cfg, update, weight, ratio, advantage, batch.per_token(trust) * gain)
+                    loss = token_loss(cfg, update, weight, ratio, advantage, batch.per_token(trust) * log_ratio)
                     clipped = (ratio - 1).abs() > cfg.clip
                     student.backward(batch.episode_mean(loss), clip_fraction=batch.token_mean(clipped))
                 student.step()
 
             progress.record(success_rate(episodes), cfg.window)  # only now: the weight lags by one update
             event = "teacher withdrawn" if update == progress.withdrawn_at else None
-            kl, score = teacher_kl(teacher_logprobs), progress.teacher_score
+            kl = teacher_kl(teacher_logprobs)
             run.picture("The schedule", SCHEDULE, curves=["teacher_weight", "success", "teacher_success"])
-            run.log(episodes, event, teacher_weight=weight, teacher_kl=kl, teacher_success=score)
+            run.log(
+                episodes, event, teacher_weight=weight, teacher_kl=kl, teacher_success=progress.teacher_score or None
+            )
         run.finish(teacher=progress.teacher, teacher_score=progress.teacher_score, withdrawn_at=progress.withdrawn_at)
+
+
+# The paper ends here. The rest finds or trains the teacher, and can be skipped.
+
+
+def prepare_teacher(cfg: Config) -> tuple[str, float]:
+    """The teacher's weights and its score M_T. A base model is first trained, in processes of its own."""
+    model = models.resolve(cfg.teacher)
+    models.check_teacher(model, cfg.student)
+    trained = Path(cfg.teacher).expanduser()
+    is_run = (trained / "config.yaml").is_file()
+    if not is_run and cfg.teacher_score is None and cfg.teacher_updates > 0:
+        trained, is_run = _train_teacher(cfg, model), True
+        model = models.resolve(str(trained))
+
+    if cfg.teacher_score is not None:
+        score = cfg.teacher_score
+    elif cfg.schedule == "gap":
+        require(is_run, "--schedule gap needs --teacher_score for a teacher that is used as it is.")
+        score = stored_score(trained, cfg)
+    else:  # only drawn beside the student's success
+        same_env = is_run and folder.read_config(trained)["env"] == cfg.env
+        score = stored_score(trained, cfg) if same_env else 0.0
+
+    require(0 <= score <= 1, f"--teacher_score is a success rate, above 0 and at most 1, not {score}.")
+    require(
+        score > 0 or cfg.schedule != "gap",
+        f"The score of the teacher {trained} is 0: it has nothing to teach, and the weight 1 - M_S / M_T is undefined. "
+        "Train it for longer (--teacher_updates), or by SFT on the environment's expert (--teacher_training sft).",
+    )
+    ranks.say(f"The teacher is {model}, with a score of {score:.3f}." if score else f"The teacher is {model}.")
+    return model, score
+
+
+def _train_teacher(cfg: Config, base_model: str) -> Path:
+    changes = {"student": base_model, "updates": cfg.teacher_updates, "lr": cfg.teacher_lr or cfg.lr}
+    changes["tasks_per_update"] = cfg.teacher_tasks_per_update or cfg.tasks_per_update
+    if cfg.teacher_training == "grpo":
+        changes |= {"clip": cfg.clip, "invalid_penalty": cfg.invalid_penalty}
+        if cfg.epochs > 1:  # the changes name the teacher's folder, so a default is left out
+            changes["epochs"] = cfg.epochs
+    return train_stage(f"baselines.{cfg.teacher_training}", cfg, **changes)
+
+
+def stored_score(trained: Path, cfg: Config) -> float:
+    """M_T from a run folder. It compares with the student's success only if both have the same environment."""
+    settings = folder.read_config(trained)
+    require(
+        settings["env"] == cfg.env,
+        f"The score in {trained} is for {settings['env']}. Give the one for {cfg.env} as --teacher_score.",
+    )
+    for name in ("env_args", "max_turns", "history", "temperature"):
+        if settings[name] != getattr(cfg, name):
+            ranks.say(f"Warning: the teacher was scored with --{name} {settings[name]}, not {getattr(cfg, name)}.")
+    measured = folder.read_result(trained).get("train_success")
+    if measured is not None:
+        return measured  # SFT makes no training rollouts
+    return mean(line["success"] for line in folder.read_lines(trained / "metrics.jsonl")[-cfg.window :])
 
 
 if __name__ == "__main__":

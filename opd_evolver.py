@@ -18,8 +18,10 @@ Where the paper is silent or we depart from it:
 - Prompts, the JSON formats and all limits of maintenance are our own. The reward is 1 for success, and else 0.
 - A batch of --wave tasks sees the same memory, and is rolled out together. `--wave 1` is the paper's order.
 - Nothing is sampled with top-k or top-p, and there is no dropout. Prompts keep the last 4 turns of an episode.
-- The log keeps the first 300 characters of an observation. The maintainer's hindsight covers only the records that
-  its prompt lists. A sample that exceeds --max_context with its hindsight is counted and left out, never cut.
+- The log keeps the first 300 characters of an observation, and the writer sees the first and last four steps of an
+  attempt of more than ten. The maintainer's hindsight covers only the records that its prompt lists.
+- The default environment is ALFWorld, which the paper does not use.
+- A sample that exceeds --max_context with its hindsight is counted and left out, never cut.
 - `--without selection` and `maintenance` take that role away; `writing` takes away only its loss.
 - Memory lasts from round to round. V is from one round's log; where that gives 0, a record keeps its earlier value.
 

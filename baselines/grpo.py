@@ -1,13 +1,13 @@
-"""GRPO (Shao et al., arXiv:2402.03300): the shortest complete method here, and the file to fork for a new one.
+"""GRPO (Shao et al., arXiv:2402.03300): the file to fork for a new method that uses a reward.
 
-Play each task several times, and push up the episodes that did better than their group. If a whole group fails,
+Roll out each task several times, and push up the episodes that did better than their group. If a whole group fails,
 there is nothing to learn from it. With rho = pi / pi_old for each sampled token:
 
     A = (R - group mean) / (group std + 1e-6)
     L = -avg(min(rho * A, clip(rho, 0.8, 1.2) * A))        avg: over an episode's tokens, then over episodes
 
 This is the form that the GATS paper trains and compares with, with its settings: the population standard deviation,
-one vote an episode, and no reference KL or entropy bonus.
+equal weight for each episode, and no reference KL or entropy bonus.
 
     python -m baselines.grpo
     torchrun --nproc_per_node 8 -m baselines.grpo --student Qwen2.5-7B
@@ -29,13 +29,20 @@ from common.settings import Settings
 class Config(Settings):
     """Group-relative policy optimisation."""
 
+    updates: int = 150  # 0 only evaluates
+    lr: float = 1e-6  # AdamW's learning rate
+    tasks_per_update: int = 16  # over all ranks
+    group_size: int = 8  # rollouts of each task
+    max_new_tokens: int = 512  # in one reply
     history: int | Literal["all"] = 2  # earlier turns that a prompt keeps
     clip: float = 0.2  # how far the probability ratio may move before its gradient stops
     invalid_penalty: float = 0.0  # taken from the reward (1 for success) for each invalid action
+    epochs: int = 1  # passes over an update's episodes, all against the same old policy
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "clip", "invalid_penalty")
+        self.at_least(1, "epochs")
 
 
 LAPTOP = {
@@ -78,8 +85,9 @@ def train(cfg: Config) -> None:
             episodes = flatten(groups)
             advantages = group_advantages(groups, cfg.invalid_penalty)
 
-            for minibatch in student.minibatches(episodes, advantages):  # split over all ranks; one optimiser step each
-                for batch in minibatch:  # packed, without the turns whose advantage is 0
+            # Turns of advantage 0 are in no batch. If you add a term such as a KL, remove `skip_where_zero`.
+            for minibatch in student.minibatches(episodes, skip_where_zero=advantages, epochs=cfg.epochs):
+                for batch in minibatch:  # one optimiser step, split over all ranks and packed
                     logprobs, old_logprobs = student.new_and_old_logprobs(batch)  # (reply tokens,)
                     ratio = (logprobs - old_logprobs).exp()
                     loss = grpo_loss(ratio, batch.per_token(advantages), cfg.clip)

@@ -1,10 +1,10 @@
-"""Behaviour cloning: supervised training on the episodes that an environment's expert wins.
+"""SFT, or behaviour cloning: supervised training on the successful episodes of an environment's expert.
 
     L = -mean(log pi(expert's token))
 
 It gives a student a warm start, or makes a teacher: the run ends by measuring its own success on training tasks, at
 the training temperature, and stores that in result.json as `train_success`. With --skills, the environment's skills
-head every prompt that is trained on, so the clone learns to read them. All success is measured without them.
+are prepended to every prompt that is trained on, so the model learns to read them. Success is measured without them.
 
     python -m baselines.sft
     torchrun --nproc_per_node 8 -m baselines.sft --student Qwen2.5-1.5B
@@ -22,10 +22,10 @@ from envs import provides
 
 @dataclass
 class Config(Settings):
-    """Clone an environment's expert."""
+    """Supervised training on an environment's expert."""
 
     updates: int = 150  # the learning rate falls linearly over them
-    tasks_per_update: int = 64  # one expert episode each; those that it loses are left out
+    tasks_per_update: int = 64  # one expert episode each; its failures are left out
     history: int | Literal["all"] = 2  # earlier turns that a prompt keeps; a teacher needs its student's
     lr: float = 1e-5  # at the first update
     skills: bool = False  # put the environment's skills in the prompts that are trained on
@@ -51,22 +51,24 @@ LAPTOP = {
 
 def train(cfg: Config) -> None:
     with Run(cfg, __file__, extendable=False) as run:
-        require(provides(run.env, "expert"), f"{cfg.env} has no expert to clone. Give its class an `expert` method.")
+        require(
+            provides(run.env, "expert"), f"{cfg.env} has no expert to learn from. Give its class an `expert` method."
+        )
         require(provides(run.env, "skills") or not cfg.skills, f"{cfg.env} has no skills. Leave out --skills.")
         student, player = run.load()
-        demonstrations: dict[str, Episode] = {}  # the expert plays each task only once
+        demonstrations: dict[str, Episode] = {}  # the expert does each task only once
         for update in run.updates():
             tasks = run.tasks(update)
             new = sorted(set(tasks) - set(demonstrations))
-            played = player.demonstrate(new, run.env.skills if cfg.skills else None)
-            demonstrations |= {episode.task: episode for episode in without_faults(played)}
+            fresh = player.demonstrate(new, run.env.skills if cfg.skills else None)
+            demonstrations |= {episode.task: episode for episode in without_faults(fresh)}
             episodes = [demonstrations[task] for task in tasks if task in demonstrations]
-            wins = [episode for episode in dict.fromkeys(episodes) if episode.success]
-            if not wins:
-                ranks.say(f"Warning: the expert won nothing in update {update}. Is --max_turns too low?")
+            successes = [episode for episode in dict.fromkeys(episodes) if episode.success]
+            if not successes:
+                ranks.say(f"Warning: the expert never succeeded in update {update}. Is --max_turns too low?")
 
             student.optimizer.param_groups[0]["lr"] = cfg.lr * (1 - (update - 1) / cfg.updates)
-            for minibatch in student.minibatches(wins):
+            for minibatch in student.minibatches(successes):
                 for batch in minibatch:
                     student.backward(batch.token_mean(-student.logprobs(batch)))
                 student.step()

@@ -35,21 +35,21 @@ def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
 
     The keys and values of sequence i lie at `paths[i]`. The queries are those of its last `new_lengths[i]` tokens,
     sequence after sequence. Neighbours that are short, or share most of their path, go into one masked call.
-    Places that are on no path must hold finite numbers.
+    Slots that are on no path must hold finite numbers.
     """
     blocks = _blocks(new_lengths, paths)
-    end = max(blocks[0].places) + 1
-    in_place = len(blocks) == 1 and len(paths) > 1 and end <= _SPARSE * len(blocks[0].places)
+    end = max(blocks[0].slots) + 1
+    in_place = len(blocks) == 1 and len(paths) > 1 and end <= _SPARSE * len(blocks[0].slots)
     if in_place:  # masking a few more keys costs less than copying the others
-        blocks[0].places, blocks[0].paths = list(range(end)), paths
-    places = _flat([block.places for block in blocks]).to(ranks.DEVICE)
-    queries, keys = [block.queries for block in blocks], [len(block.places) for block in blocks]
+        blocks[0].slots, blocks[0].paths = list(range(end)), paths
+    slots = _flat([block.slots for block in blocks]).to(ranks.DEVICE)
+    queries, keys = [block.queries for block in blocks], [len(block.slots) for block in blocks]
     mask = cache(_mask)  # one serves all layers
 
     def fetch(states: Tensor) -> Tensor:
         if in_place:
             return states[:, :, :end]
-        return states[0].transpose(0, 1).index_select(0, places).transpose(0, 1)[None]
+        return states[0].transpose(0, 1).index_select(0, slots).transpose(0, 1)[None]
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         key, value = fetch(key), fetch(value)
@@ -74,8 +74,8 @@ def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
 class _Block:
     """Sequences that are attended to in one call."""
 
-    places: list[int] = field(default_factory=list)  # of its keys, with those that neighbours share listed once
-    paths: list[list[int]] = field(default_factory=list)  # each sequence, as indices into `places`
+    slots: list[int] = field(default_factory=list)  # of its keys, with those that neighbours share listed once
+    paths: list[list[int]] = field(default_factory=list)  # each sequence, as indices into `slots`
     new_lengths: list[int] = field(default_factory=list)
     queries: int = 0
 
@@ -84,13 +84,13 @@ def _blocks(new_lengths: list[int], paths: list[list[int]]) -> list[_Block]:
     blocks: list[_Block] = []
     for new, path, before in zip(new_lengths, paths, [[], *paths], strict=False):
         shared, block = shared_length(before, path), blocks[-1] if blocks else _Block()
-        masked_pairs = block.queries * (len(path) - shared) + new * (len(block.places) - shared)
+        masked_pairs = block.queries * (len(path) - shared) + new * (len(block.slots) - shared)
         if not blocks or masked_pairs > _CALL_COST + _KEY_COST * shared:  # joining would waste more than it saves
             blocks.append(block := _Block())
             shared = 0
-        own = range(len(block.places), len(block.places) + len(path) - shared)
+        own = range(len(block.slots), len(block.slots) + len(path) - shared)
         block.paths.append([*(block.paths[-1][:shared] if shared else []), *own])
-        block.places += path[shared:]
+        block.slots += path[shared:]
         block.new_lengths.append(new)
         block.queries += new
     return blocks
@@ -99,7 +99,7 @@ def _blocks(new_lengths: list[int], paths: list[list[int]]) -> list[_Block]:
 def _mask(block: _Block, repeats: int, dtype: torch.dtype) -> Tensor:
     """0 where a query sees a key and -inf where not: (repeats x queries, keys)."""
     lengths, new = np.array([len(path) for path in block.paths]), np.array(block.new_lengths)
-    depth = np.full((len(lengths), len(block.places)), lengths.max())  # of each key in each sequence that has it
+    depth = np.full((len(lengths), len(block.slots)), lengths.max())  # of each key in each sequence that has it
     for row, path in zip(depth, block.paths, strict=True):
         row[path] = np.arange(len(path))
     query_depth = np.arange(block.queries) + np.repeat(lengths - new.cumsum(), new)

@@ -15,7 +15,7 @@ _MARK = "@@@@"
 
 
 def first_message(hint: str, instructions: str, opening: str) -> str:
-    """Privileged text, if there is any, heads the chat."""
+    """Privileged text, if there is any, is prepended to the chat. `opening` is the initial observation."""
     return "\n\n".join(filter(None, [hint, instructions, opening]))
 
 
@@ -50,7 +50,7 @@ class Chat:
         return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
 
     def spell(self, reply: list[int]) -> list[str]:
-        """The text of each token, the stop token too. A character of several tokens stands at its last."""
+        """The text of each token, the stop token too. A character of several tokens appears at its last."""
         stream = DecodeStream(skip_special_tokens=False)
         return [stream.step(self._tokenizer.backend_tokenizer, token) or "" for token in reply]
 

@@ -1,4 +1,4 @@
-"""What a rollout leaves behind, and the figures that describe a list of them."""
+"""What a rollout leaves behind, and the metrics that describe a list of them."""
 
 import math
 from bisect import bisect_left
@@ -22,7 +22,7 @@ class Turn:
 @dataclass(eq=False)
 class Episode:
     task: str
-    opening: str = ""
+    opening: str = ""  # the initial observation
     turns: list[Turn] = field(default_factory=list)
     success: bool = False
     ending: Literal["done", "turn_limit", "context_limit", "gave_up", "replay_failed", "fault"] = "turn_limit"
@@ -43,7 +43,7 @@ def flatten(groups: list[list[Episode]]) -> list[Episode]:
 
 
 def without_faults(episodes: list[Episode]) -> list[Episode]:
-    """An episode in which the environment broke is neither a win nor a loss."""
+    """An episode with an environment error (a "fault") is neither a success nor a failure."""
     return [episode for episode in episodes if episode.ending != "fault"]
 
 

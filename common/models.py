@@ -110,16 +110,17 @@ def vocabulary_size(name: str, tokenizer: Any) -> int:
 
 def check_teacher(teacher: str, student: str) -> None:
     """A teacher scores the student's token ids, so each id must mean the same to both."""
-    theirs, ours = load_tokenizer(teacher), load_tokenizer(student)
+    of_teacher, of_student = load_tokenizer(teacher), load_tokenizer(student)
+    same_size = vocabulary_size(teacher, of_teacher) == vocabulary_size(student, of_student)
     require(
-        theirs.get_vocab() == ours.get_vocab() and vocabulary_size(teacher, theirs) == vocabulary_size(student, ours),
+        same_size and of_teacher.get_vocab() == of_student.get_vocab(),
         f"The tokenizer of the teacher {teacher} differs from that of the student {student}, so its scores would "
         "mean nothing. Choose a teacher from the student's family.",
     )
-    if theirs.eos_token != ours.eos_token:
+    if of_teacher.eos_token != of_student.eos_token:
         ranks.say(
-            f"Warning: the teacher ends its replies with {theirs.eos_token} and the student with {ours.eos_token}, "
-            "so the student may be taught never to stop."
+            f"Warning: the teacher ends its replies with {of_teacher.eos_token} and the student with "
+            f"{of_student.eos_token}, so the student may be taught never to stop."
         )
 
 
@@ -129,5 +130,5 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
-        mend = "Give a hub id that you can reach, a model's folder, a run folder, or a short name such as Qwen2.5-7B."
-        raise UsageError(f"Cannot load the model {name}: {cause}\n{mend}") from None
+        fix = "Give a hub id that you can reach, a model's folder, a run folder, or a short name such as Qwen2.5-7B."
+        raise UsageError(f"Cannot load the model {name}: {cause}\n{fix}") from None

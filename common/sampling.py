@@ -50,7 +50,7 @@ class _Cache:
     """What is kept of one episode from turn to turn."""
 
     tokens: list[int] = field(default_factory=list)  # those that have been computed
-    path: list[int] = field(default_factory=list)  # the places of their keys and values
+    slots: list[int] = field(default_factory=list)  # where the KV cache has their keys and values
     native: Any = None  # the model's own cache instead, if its layers are not plain attention
 
 
@@ -83,10 +83,10 @@ class TransformersSampler:
             attention.flatten(self._model)
         self._caches: dict[int, _Cache] = {}
         self._requests: list[_Request] = []
-        self._tree: dict[tuple[int, int], int] = {}  # (the place of the token before or -1, a token) -> its place
+        self._tree: dict[tuple[int, int], int] = {}  # (the slot of the token before or -1, a token) -> its slot
         self._free: list[int] = []
-        self._places = 0
-        self._states: dict[int, Tensor] = {}  # by layer: (keys and values, places, heads, head width)
+        self._capacity = 0
+        self._states: dict[int, Tensor] = {}  # by layer: (keys and values, slots, heads, head width)
         arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # transformers has renamed it
 
@@ -103,7 +103,7 @@ class TransformersSampler:
         kept = shared_length(cache.tokens, prompt[:-1])  # the last token runs again, for its logits
         if kept < len(cache.tokens) and not self._flat:
             kept, cache.native = 0, None  # a recurrent state cannot be wound back
-        del cache.tokens[kept:], cache.path[kept:]
+        del cache.tokens[kept:], cache.slots[kept:]
         request = _Request(cache, list(prompt), temperature, torch.Generator(ranks.DEVICE).manual_seed(seed))
         self._requests.append(request)
         return request.future
@@ -131,7 +131,7 @@ class TransformersSampler:
         self._caches.pop(episode, None)
 
     def sleep(self) -> None:
-        self._caches, self._tree, self._states, self._free, self._places = {}, {}, {}, [], 0
+        self._caches, self._tree, self._states, self._free, self._capacity = {}, {}, {}, [], 0
         for weight in self._model.parameters():
             weight.data = weight.data.new_empty(0)
         for layer in self._wide_layers:
@@ -146,58 +146,58 @@ class TransformersSampler:
         tokens: list[int] = []
         depths: list[int] = []
         new_lengths, paths = [], []
-        computed: dict[int, int] = {}  # by place: where its token stands in this step's stream
+        computed: dict[int, int] = {}  # by slot: where its token is in this step's stream
         for request in sorted(self._requests, key=lambda request: request.tokens):  # neighbours share most
             new = self._follow(request)
             if requests and len(tokens) + new > self._cfg.micro_batch_tokens and new > 1:
                 continue
-            path = request.cache.path
+            slots = request.cache.slots
             self._make_room(new)
-            for token in request.tokens[len(path) :]:
-                place = self._tree[path[-1] if path else -1, token] = self._free.pop()
-                path.append(place)
+            for token in request.tokens[len(slots) :]:
+                slot = self._tree[slots[-1] if slots else -1, token] = self._free.pop()
+                slots.append(slot)
             requests.append(request)
-            if path[-1] not in computed:
-                span = range(len(path) - max(new, 1), len(path))  # a known last token runs again, for its logits
-                computed |= {path[depth]: len(tokens) + i for i, depth in enumerate(span)}
+            if slots[-1] not in computed:
+                span = range(len(slots) - max(new, 1), len(slots))  # a known last token runs again, for its logits
+                computed |= {slots[depth]: len(tokens) + i for i, depth in enumerate(span)}
                 tokens += request.tokens[span.start :]
                 depths += span
                 new_lengths.append(len(span))
-                paths.append(path)
+                paths.append(slots)
         written, attend_to_cache = _ids(list(computed)), attention.along_paths(new_lengths, paths)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             new = torch.cat([key, value]).transpose(1, 2)  # (keys and values, new tokens, heads, head width)
             if layer not in self._states:
-                self._states[layer] = new.new_zeros(2, self._places, *new.shape[2:])
+                self._states[layer] = new.new_zeros(2, self._capacity, *new.shape[2:])
             keys, values = self._states[layer].index_copy_(1, written, new).transpose(1, 2).split(1)
             return attend_to_cache(layer, query, keys, values, scale)
 
-        last = _ids([computed[request.cache.path[-1]] for request in requests])
+        last = _ids([computed[request.cache.slots[-1]] for request in requests])
         inputs = {"input_ids": _ids(tokens)[None], "position_ids": _ids(depths)[None], "logits_to_keep": last}
         return requests, self._model(**inputs, use_cache=False, attend=attend).logits[0]
 
     def _follow(self, request: _Request) -> int:
-        """Extend the request's path as far as the tree knows it. Returns how many tokens are left."""
-        path = request.cache.path
-        for token in request.tokens[len(path) :]:
-            if (place := self._tree.get((path[-1] if path else -1, token))) is None:
+        """Extend the request's slots as far as the tree knows its tokens. Returns how many tokens are left."""
+        slots = request.cache.slots
+        for token in request.tokens[len(slots) :]:
+            if (slot := self._tree.get((slots[-1] if slots else -1, token))) is None:
                 break
-            path.append(place)
-        return len(request.tokens) - len(path)
+            slots.append(slot)
+        return len(request.tokens) - len(slots)
 
     def _make_room(self, needed: int) -> None:
         """When the cache is full, forget what no episode uses, and grow unless that leaves a third of it free."""
         if needed <= len(self._free):
             return
-        used = {place for cache in self._caches.values() for place in cache.path}
-        self._tree = {edge: place for edge, place in self._tree.items() if place in used}
-        if (wanted := (len(used) + needed) * 3 // 2) > self._places:
+        used = {slot for cache in self._caches.values() for slot in cache.slots}
+        self._tree = {edge: slot for edge, slot in self._tree.items() if slot in used}
+        if (wanted := (len(used) + needed) * 3 // 2) > self._capacity:
             for layer, old in self._states.items():
                 self._states[layer] = old.new_zeros(2, wanted, *old.shape[2:])
-                self._states[layer][:, : self._places] = old
-            self._places = wanted
-        self._free = [place for place in reversed(range(self._places)) if place not in used]
+                self._states[layer][:, : self._capacity] = old
+            self._capacity = wanted
+        self._free = [slot for slot in reversed(range(self._capacity)) if slot not in used]
 
     def _forward_one(self, request: _Request) -> Tensor:
         """Right for any architecture, and slow: one request at a time, with the model's own cache."""
@@ -226,8 +226,8 @@ def _draw(
 
     The Gumbel-max trick: unlike a search of cumulative sums, it hardly feels the rounding that batching changes.
     """
-    heat = torch.tensor(temperatures, device=logits.device)[:, None]
-    logprobs = (logits / heat.where(heat > 0, 1.0)).log_softmax(1)
+    temperature = torch.tensor(temperatures, device=logits.device)[:, None]
+    logprobs = (logits / temperature.where(temperature > 0, 1.0)).log_softmax(1)
     uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
-    tokens = (logprobs - uniform.log_().neg_().log_().masked_fill_(heat == 0, 0.0)).argmax(1, keepdim=True)
+    tokens = (logprobs - uniform.log_().neg_().log_().masked_fill_(temperature == 0, 0.0)).argmax(1, keepdim=True)
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from common import _released
 from envs import UsageError
 
-TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver")  # the lab's, which are shipped
+TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver", "tiny-expert")  # the lab's, which are shipped
 
 
 @dataclass

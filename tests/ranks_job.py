@@ -12,7 +12,7 @@ import gats
 import opd_evolver
 import ovcsd
 import pi_selection
-from baselines import sdar
+from baselines import opd, sdar
 from common import ranks
 from common.episodes import Episode, Turn
 from common.logits import token_kl
@@ -26,14 +26,14 @@ def every_loss(student, teacher, lengths, **changes):
     cfg = Settings(student, **changes)
     ours, theirs = Student(cfg), Policy(teacher, cfg)
     episodes = [Episode("", turns=[Turn([1, 2, 3], list(range(n, 2 * n)), [-1.0] * n)]) for n in lengths]
-    taught = theirs.score(episodes)
-    advantages = {turn: len(turn.reply) - 10.0 for turn in taught}
+    teacher_logprobs = theirs.score(episodes)
+    advantages = {turn: len(turn.reply) - 10.0 for turn in teacher_logprobs}
     with recorded_gradients() as steps:
         for minibatch in ours.minibatches(episodes, advantages):
             for batch in minibatch:
                 new, old = ours.new_and_old_logprobs(batch)
-                advantage, gain = batch.per_token(advantages), batch.per_token(taught) - old
-                loss = gats.token_loss(gats.Config(), 1, 0.5, (new - old).exp(), advantage, gain)
+                advantage, log_ratio = batch.per_token(advantages), batch.per_token(teacher_logprobs) - old
+                loss = gats.token_loss(gats.Config(), 1, 0.5, (new - old).exp(), advantage, log_ratio)
                 ours.backward(batch.episode_mean(loss))
                 ours.backward(batch.token_mean(token_kl(theirs.predict(batch), ours.predict(batch), "forward", 8)))
             ours.step()
@@ -44,6 +44,12 @@ def whole_run(student, teacher, out, **changes):
     cfg = gats.Config(**SMALL | changes, student=student, teacher=teacher, teacher_score=1.0, out=str(out))
     with recorded_gradients() as steps:
         gats.train(cfg)
+    return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl")
+
+
+def plain_distillation(student, teacher, out, **changes):
+    with recorded_gradients() as steps:
+        opd.train(opd.Config(**SMALL | changes | {"lr": 1e-6}, student=student, teacher=teacher, out=str(out)))
     return steps, lines(out / "metrics.jsonl"), lines(out / "evaluations.jsonl")
 
 
@@ -84,6 +90,7 @@ def scenarios(student, teacher, speller, folder, micro_batch_tokens):
     }
     with patch("common.policy._REPLICATE_UP_TO", 0):
         results["sharded teacher"] = every_loss(student, teacher, [20], **size)
+        results["opd"] = plain_distillation(student, teacher, folder / "opd", **size, **evaluation)
         as_at_7b = {"precision": "bf16", "lora_rank": 2, "reference_weight": 1.0, **size}
         frozen = {"teacher": "frozen", "stream_tasks": 12, "updates": 1, "precision": "bf16", "lora_rank": 2, **size}
         results["evolver in bf16"] = run_with_memory(student, folder / "evolver-bf16", **frozen)
@@ -108,8 +115,8 @@ if __name__ == "__main__":
     results = scenarios(student, teacher, speller, folder, micro_batch_tokens=1)
     whole_run(student, teacher, folder / "straight", updates=3)
     for updates in (1, 3):
-        whole_run(student, teacher, folder / "continued", updates=updates)
-    for name, updates in [("straight", 2), ("continued", 1), ("continued", 2)]:
+        whole_run(student, teacher, folder / "resumed", updates=updates)
+    for name, updates in [("straight", 2), ("resumed", 1), ("resumed", 2)]:
         run_with_skills(ovcsd, speller, folder / f"ovcsd-{name}", updates=updates, skill_check_tasks=2)
         run_with_hints(student, folder / f"hints-{name}", updates=updates)
     torch.save(results, folder / f"rank{ranks.RANK}.pt")

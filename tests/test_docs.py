@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
@@ -68,6 +69,12 @@ def test_the_docs_show_the_present_budget():
 def test_the_readme_counts_a_methods_lines_to_within_a_twentieth(name):
     (stated,) = re.findall(rf"\[code\]\({name}\).*?\| (\d+) \|", (ROOT / "README.md").read_text())
     assert int(stated) == pytest.approx((ROOT / name).read_text().count("\n"), rel=0.05)
+
+
+def test_the_readmes_loop_is_that_of_opd():
+    (loop,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    source = [line for line in (ROOT / "baselines" / "opd.py").read_text().split("\n") if "run.show" not in line]
+    assert textwrap.indent(loop, " " * 12) in "\n".join(source)
 
 
 def blank(text):

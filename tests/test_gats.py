@@ -194,13 +194,14 @@ def test_a_run_folder_brings_its_score(student, tmp_path):
         prepare([1, 0, 0, 0, 0, 0])
     with pytest.raises(UsageError, match="Give the one for chores as --teacher_score"):
         prepare([1], env="chores")
+    assert prepare([0], schedule="fixed")[1] == prepare([1], schedule="fixed", env="chores")[1] == 0
     (tmp_path / "result.json").unlink()
     with pytest.raises(UsageError, match="is unfinished"):
         prepare([1])
 
 
 @pytest.mark.parametrize("skills", [False, True])
-def test_a_clone_learns_the_expert_and_can_teach(student, tmp_path, skills, monkeypatch):
+def test_sft_learns_the_expert_and_can_teach(student, tmp_path, skills, monkeypatch):
     trained_on = []
     monkeypatch.setattr(
         "common.policy.pack", lambda episodes, *a, **k: trained_on.extend(episodes) or pack(episodes, *a, **k)
@@ -227,20 +228,42 @@ def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypat
     shutil.rmtree(settings["out"])
     (stage / "result.json").unlink()  # as if it had been stopped
     gats.train(gats.Config(**settings | {"eval_temperature": 0.0}))
-    assert f"Continuing {stage}" in capfd.readouterr().out
+    assert f"Resuming {stage}" in capfd.readouterr().out
     shutil.rmtree(settings["out"])
     monkeypatch.setattr("common.run.stage.subprocess", None)
     gats.train(gats.Config(**settings | {"schedule": "fixed", "micro_batch_tokens": 99, "eval_samples": 2}))
     assert f"Reusing {stage}" in capfd.readouterr().out
-    monkeypatch.chdir(stage)  # where there is no runs/stages: a continued run keeps the teacher that it began with
+    monkeypatch.chdir(stage)  # where there is no runs/stages: a resumed run keeps the teacher that it began with
     gats.train(gats.Config(**settings | {"schedule": "fixed", "updates": 2, "eval_samples": 2}))
     assert len(lines(Path(settings["out"], "metrics.jsonl"))) == 2
 
 
-def test_a_cloned_teacher_is_scored_on_its_own_rollouts(settings, tmp_path, monkeypatch):
+def test_an_sft_teacher_is_scored_on_its_own_rollouts(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings |= {"teacher_score": None, "teacher_training": "sft", "teacher_updates": 20, "teacher_lr": 1e-2}
     gats.train(gats.Config(**settings | {"updates": 1, "max_turns": 1}))
     (stage,) = Path("runs/stages").iterdir()
     theirs, ours = (json.loads(Path(run, "result.json").read_text()) for run in (stage, settings["out"]))
     assert ours["teacher_score"] == theirs["train_success"] >= 0.9
+
+
+@pytest.mark.parametrize("method", [gats, grpo])
+def test_a_second_epoch_moves_the_ratio(settings, method):
+    own = settings if method is gats else {name: settings[name] for name in (*SMALL, "student", "out")}
+    method.train(method.Config(**own | {"updates": 1, "minibatch_turns": 100, "lr": 1e-2}, epochs=2))
+    (line,) = lines(Path(settings["out"], "metrics.jsonl"))
+    assert line["optimizer_steps"] == 2 and line["clip_fraction"] > 0 and line["logprob_gap"] < 1e-4
+    with pytest.raises(UsageError, match="--epochs must be at least 1"):
+        method.Config(epochs=0)
+
+
+@pytest.mark.parametrize("schedule", ["fixed", "linear", "cosine", "step", "sod", "atod"])
+def test_only_the_gap_schedule_needs_a_score(settings, schedule, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings |= {"teacher_score": None, "teacher_updates": 0, "updates": 1}
+    with pytest.raises(UsageError, match="--schedule gap needs --teacher_score"):
+        gats.train(gats.Config(**settings))
+    gats.train(gats.Config(**settings, schedule=schedule))
+    (line,) = lines(Path(settings["out"], "metrics.jsonl"))
+    assert line["teacher_weight"] > 0.9 and line["teacher_kl"] > 0 and line["teacher_success"] is None
+    assert not Path("runs").exists()  # no teacher was trained

@@ -141,3 +141,47 @@ def test_long_and_short_episodes_have_equal_votes_across_minibatches(student):
     for episode in episodes:
         vote = sum(b.episode_mean(b.per_token({t: float(t in episode.turns) for t in b.turns})) for b in batches)
         assert vote.item() == approx(2 / 5)
+
+
+def train_for_epochs(ours, minibatches):
+    """The old log-probabilities that each step was given, by turn."""
+    seen = []
+    for minibatch in minibatches:
+        seen.append({})
+        for batch in minibatch:
+            logprobs, old = ours.new_and_old_logprobs(batch)
+            seen[-1] |= zip(batch.turns, old.split([len(turn.reply) for turn in batch.turns]), strict=True)
+            ours.backward(batch.token_mean(-(logprobs - old).exp()))
+        ours.step()
+    return seen
+
+
+@pytest.mark.filterwarnings("error:Calling `minibatches` again")
+@pytest.mark.parametrize("minibatch_turns", [4, 100])
+def test_epochs_share_the_old_policy(student, minibatch_turns):
+    episodes, plain = random_episodes(0), plain_model(student)
+    ours = Student(Settings(student, lr=1e-2, minibatch_turns=minibatch_turns))
+    steps = train_for_epochs(ours, ours.minibatches(episodes, epochs=3))
+    assert len(steps) == 3 * len(split_minibatches(episodes, minibatch_turns))
+    for step in steps:
+        for turn, old in step.items():
+            torch.testing.assert_close(old, naive_logprobs(plain, turn), atol=3e-5, rtol=0)
+    assert all((ours.score(episodes)[turn] - old).abs().max() > 0.1 for turn, old in steps[-1].items())
+    train_for_epochs(ours, ours.minibatches(random_episodes(1)))  # the next update is no reason to warn
+
+
+def test_a_loop_of_epochs_around_minibatches_warns(student):
+    episodes, ours = random_episodes(0), Student(Settings(student))
+    train_for_epochs(ours, ours.minibatches(episodes))
+    with pytest.warns(UserWarning, match="resets the old policy. Pass it `epochs`"):
+        train_for_epochs(ours, ours.minibatches(episodes))
+
+
+def test_both_names_for_skipping_leave_out_the_same_turns(student):
+    episodes, ours = random_episodes(0), Student(Settings(student))
+    factors = {turn: number % 3 - 1 for number, turn in enumerate(turns_of(episodes))}
+    for name in ("weights", "skip_where_zero"):
+        (minibatch,) = ours.minibatches(episodes, **{name: factors})
+        assert {turn for batch in minibatch for turn in batch.turns} == {turn for turn in factors if factors[turn]}
+    with pytest.raises(TypeError, match="Give only one"):
+        next(ours.minibatches(episodes, factors, skip_where_zero=factors))

@@ -72,6 +72,14 @@ def test_a_whole_run_has_the_same_samples_gradients_and_evaluation(results, scen
             assert ours | {"seconds": 0} == approx(theirs | {"seconds": 0}, abs=1e-4)
 
 
+def test_plain_distillation_from_a_sharded_teacher_has_the_same_gradients_and_held_out_kl(results):
+    (steps, _, evaluations), *others = (result["opd"] for result in results)
+    for other_steps, _, other_evaluations in others:
+        assert relative_error(torch.stack(other_steps), torch.stack(steps)) < 1e-5
+        for other, first in zip(other_evaluations, evaluations, strict=True):
+            assert other["splits"]["test"]["teacher_kl"] == approx(first["splits"]["test"]["teacher_kl"], rel=1e-5)
+
+
 def test_hints_get_the_same_scores(results):
     scores, *others = (result["scores"] for result in results)
     assert len(scores) > 4 and all(other == [approx(score, abs=1e-4) for score in scores] for other in others)
@@ -92,10 +100,10 @@ def test_ovcsd_trains_in_bf16_with_lora_and_a_sharded_reference(results):
 
 @pytest.mark.parametrize("prefix", ["", "ovcsd-", "hints-"])
 def test_two_ranks_continue_to_the_same_weights(two_ranks, prefix):
-    straight, continued = (
-        (two_ranks / (prefix + name) / "model/model.safetensors").read_bytes() for name in ("straight", "continued")
+    straight, resumed = (
+        (two_ranks / (prefix + name) / "model/model.safetensors").read_bytes() for name in ("straight", "resumed")
     )
-    assert straight == continued
+    assert straight == resumed
 
 
 def test_an_error_on_one_rank_ends_the_run_with_its_traceback(settings, tmp_path):

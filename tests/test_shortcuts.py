@@ -204,7 +204,7 @@ def test_the_samplers_linear_layers_give_the_same_product_for_few_tokens_and_man
 def test_the_samplers_cache_forgets_finished_episodes_and_stays_right(student, history, monkeypatch):
     player, plain = player_of(student, history=history, parallel_episodes=2, max_turns=4), plain_model(student)
     sizes, sleep = [], player.sampler.sleep
-    monkeypatch.setattr(player.sampler, "sleep", lambda: sizes.append(player.sampler._places) or sleep())
+    monkeypatch.setattr(player.sampler, "sleep", lambda: sizes.append(player.sampler._capacity) or sleep())
     turns = turns_of(flatten(player.play(["train 0", "train 1"], 8, 0)))
     assert 0 < sizes[-1] <= 1.5 * 2 * max(len(turn.prompt + turn.reply) for turn in turns) < distinct(turns)
     for turn in turns:

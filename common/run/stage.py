@@ -1,4 +1,4 @@
-"""A training that must finish before this one starts, such as a teacher's. Its result is kept and reused."""
+"""A pipeline step: a training that must finish before this one starts, such as a teacher's. Its result is kept and reused."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
         stage.terminate()
         stage.wait()
     finished = status == 0 or (out / "result.json").is_file()
-    require(finished, f"The stage in {out} ended with status {status}. The same command continues it.")
+    require(finished, f"The stage in {out} ended with status {status}. The same command resumes it.")
     ranks.barrier()
     return out
 
