@@ -1,8 +1,8 @@
 """SDAR: self-distilled agentic reinforcement learning (arXiv:2605.15155), OVCSD's strongest baseline.
 
 The student's own replies are scored again with skills in the prompt. A token that the skills make likelier is pushed
-up, and one that they make less likely is left nearly alone. No teacher plays, and nothing is verified. For each
-sampled token, with rho = pi / pi_old:
+up, and one that they make less likely is left nearly alone. The teacher is never rolled out, and nothing is verified.
+For each sampled token, with rho = pi / pi_old, and g the teacher-student log-ratio:
 
     g = log pi_old(with skills) - log pi
     L = L_grpo + 0.01 * L_ref + 0.01 * mean(stopgrad(sigmoid(5 * g)) * g)        mean: over all reply tokens
@@ -25,6 +25,7 @@ from torch import Tensor
 
 from common.episodes import Episode, Turn, flatten, turns_of
 from common.logits import sampled_kl
+from common.policy import Student
 from common.privileged.skills import Skills
 from common.run import Run, main
 from common.settings import Settings
@@ -35,7 +36,10 @@ class Config(Settings):
     """GRPO, plus gated distillation from the same model with skills in its prompt."""
 
     updates: int = 100  # 0 only evaluates
-    tasks_per_update: int = 8  # over all ranks
+    lr: float = 1e-6  # AdamW's learning rate, as in both OVCSD's and SDAR's code
+    tasks_per_update: int = 8  # over all ranks, as in OVCSD's code; SDAR's own has 16
+    group_size: int = 8  # rollouts of each task, as in both OVCSD's and SDAR's code
+    max_new_tokens: int = 512  # in one reply, as both have for ALFWorld
     history: int | Literal["all"] = 4  # earlier turns that a prompt keeps
     max_context: int = 4608  # an episode ends when its next prompt and a full reply would not fit
     minibatch_turns: int = 100_000  # about this many turns in an optimiser step: by default, one step an update
@@ -43,15 +47,17 @@ class Config(Settings):
     reference_weight: float = 0.01  # of the KL to the student before training; 0 loads no copy of it
 
     skills: str | None = None  # a YAML or JSON file (default: the environment's own)
-    skill_check_tasks: int = 64  # training tasks played with skills and without, at the start; 0 checks nothing
+    skill_check_tasks: int = 64  # training tasks rolled out with and without skills, at the start; 0 checks nothing
     grpo_weight: float = 1.0  # of L_grpo
     distill_weight: float = 0.01  # of the gated term
     gate_sharpness: float = 5.0  # 0 holds the gate at 0.5
+    epochs: int = 1  # passes over an update's episodes, all against the same old policy
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "clip", "reference_weight", "skill_check_tasks")
         self.at_least(0, "grpo_weight", "distill_weight", "gate_sharpness")
+        self.at_least(1, "epochs")
 
 
 LAPTOP = {
@@ -86,8 +92,18 @@ def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 
 
 def gated_loss(gain: Tensor, sharpness: float) -> Tensor:
-    """`gain` is g, whose gradient is that of -log pi."""
-    return torch.sigmoid(sharpness * gain.detach()) * gain
+    """`gain` is the teacher-student log-ratio g, as (reply tokens,). Its gradient is that of -log pi."""
+    gate = torch.sigmoid(sharpness * gain.detach())  # near 1 where the skills make a token likelier, else near 0
+    return gate * gain
+
+
+def _teacher_logprobs(student: Student, episodes: list[Episode], with_skills: list[Episode]) -> dict[Turn, Tensor]:
+    """For each turn of `episodes`, the log-probabilities of its reply after the prompt with skills."""
+    scores = student.score(with_skills)
+    logprobs = {}
+    for turn, turn_with_skills in zip(turns_of(episodes), turns_of(with_skills), strict=True):
+        logprobs[turn] = scores[turn_with_skills]
+    return logprobs
 
 
 def train(cfg: Config) -> None:
@@ -95,33 +111,38 @@ def train(cfg: Config) -> None:
         skills = Skills(run, cfg.skills)
         student, player = run.load()
         reference = run.reference() if cfg.updates and cfg.reference_weight else None
-        check = skills.check(player, cfg.skill_check_tasks)
+        skill_metrics = skills.check(player, cfg.skill_check_tasks)
 
         for update in run.updates():  # resumes, evaluates without skills, saves, draws the progress bar
             groups = player.play(run.tasks(update), cfg.group_size, update)
             episodes = flatten(groups)
             advantages = group_advantages(groups)
-            with_skills = [player.retell(episode, skills(episode.task)) for episode in episodes]
-            scores = student.score(with_skills)
-            taught = {ours: scores[told] for ours, told in zip(turns_of(episodes), turns_of(with_skills), strict=True)}
+
+            # Both targets are fixed before the first step, for all epochs. The gate is not: g holds the present pi.
+            with_skills = [player.retell(episode, skills(episode.task)) for episode in episodes]  # the same replies
+            teacher_logprobs = _teacher_logprobs(student, episodes, with_skills)
             run.show(episodes[0], student, with_skills[0], skills(episodes[0].task))
             reference_logprobs = reference.score(episodes) if reference else {}
 
-            for minibatch in student.minibatches(episodes):
+            # No turn is skipped: one of advantage 0 still has the other two terms.
+            for minibatch in student.minibatches(episodes, epochs=cfg.epochs):
                 for batch in minibatch:
                     logprobs, old_logprobs = student.new_and_old_logprobs(batch)  # (reply tokens,)
                     ratio = (logprobs - old_logprobs).exp()
-                    grpo = batch.episode_mean(grpo_loss(ratio, batch.per_token(advantages), cfg.clip))
-                    start = batch.per_token(reference_logprobs) if reference else logprobs
-                    drift = batch.episode_mean(sampled_kl(logprobs, start))
-                    gated = batch.token_mean(gated_loss(batch.per_token(taught) - logprobs, cfg.gate_sharpness))
-                    loss = cfg.grpo_weight * grpo + cfg.reference_weight * drift + cfg.distill_weight * gated
-                    clipped = batch.token_mean((ratio - 1).abs() > cfg.clip)
-                    student.backward(loss, clip_fraction=clipped, reference_kl=drift, gated_gain=gated)
+                    l_grpo = batch.episode_mean(grpo_loss(ratio, batch.per_token(advantages), cfg.clip))
+                    l_ref = logprobs.new_zeros(())
+                    if reference:
+                        l_ref = batch.episode_mean(sampled_kl(logprobs, batch.per_token(reference_logprobs)))
+                    log_ratio = batch.per_token(teacher_logprobs) - logprobs  # g
+                    l_gated = batch.token_mean(gated_loss(log_ratio, cfg.gate_sharpness))
+                    loss = cfg.grpo_weight * l_grpo + cfg.reference_weight * l_ref + cfg.distill_weight * l_gated
+
+                    clip_fraction = batch.token_mean((ratio - 1).abs() > cfg.clip)
+                    student.backward(loss, clip_fraction=clip_fraction, reference_kl=l_ref, gated_gain=l_gated)
                 student.step()
 
             run.log(episodes)
-        run.finish(**check)
+        run.finish(**skill_metrics)
 
 
 if __name__ == "__main__":

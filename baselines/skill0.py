@@ -1,7 +1,7 @@
 """Skill0 (arXiv:2604.02268), as the OPD-Evolver paper compares with it: GRPO with skills that are withdrawn.
 
-The student plays and is trained with all of a task's skills in its prompt for the first third of the updates, with
-the *core* for the second, and with none for the last. Evaluation uses none. The loss is that of baselines/grpo.py.
+The student is rolled out and trained with all of a task's skills in its prompt for the first third of the updates,
+with the *core* for the second, and with none for the last. Evaluation uses none. The loss is that of baselines/grpo.py.
 
 The original keeps the skills that still help, under a shrinking budget. Here the core is the first half of the list,
 rounded up. A skill is a line or, if there is only one line, a sentence.
@@ -10,6 +10,7 @@ rounded up. A skill is a line or, if there is only one line, a sentence.
     torchrun --nproc_per_node 8 -m baselines.skill0 --student Qwen3-4B-Instruct-2507
 """
 
+import math
 import re
 from dataclasses import dataclass
 from statistics import mean, pstdev
@@ -30,21 +31,24 @@ class Config(Settings):
 
     student: str = "tiny-evolver"  # a hub id, a folder, a run folder, or a short name such as Qwen3-4B-Instruct-2507
     updates: int = 300  # 0 only evaluates
-    tasks_per_update: int = 2  # over all ranks
-    group_size: int = 4  # rollouts of each task
+    lr: float = 1e-6  # AdamW's learning rate, as in the OPD-Evolver paper
+    tasks_per_update: int = 2  # over all ranks, as in that paper
+    group_size: int = 4  # rollouts of each task, as in that paper
     max_turns: int | None = 40  # null is the environment's own limit
-    max_new_tokens: int = 1024  # in one reply
+    max_new_tokens: int = 1024  # in one reply; unstated for Skill0, so as in OPD-Evolver's code
     history: int | Literal["all"] = 4  # earlier turns that a prompt keeps
     max_context: int = 16384  # an episode ends when its next prompt and a full reply would not fit
     eval_temperature: float = 0.0  # 0 is greedy
     clip: float = 0.2  # how far the probability ratio may move before its gradient stops
     invalid_penalty: float = 0.1  # taken from the reward (1 for success) for each invalid action
     skills: str | None = None  # a YAML or JSON file (default: the environment's own)
-    skill_check_tasks: int = 64  # training tasks played with skills and without, at the start; 0 checks nothing
+    skill_check_tasks: int = 64  # training tasks rolled out with and without skills, at the start; 0 checks nothing
+    epochs: int = 1  # passes over an update's episodes, all against the same old policy
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "clip", "invalid_penalty", "skill_check_tasks")
+        self.at_least(1, "epochs")
 
 
 LAPTOP = {
@@ -68,16 +72,34 @@ LAPTOP = {
 
 def remaining(skills: str, update: int, updates: int) -> str:
     """What is left of a task's skills at an update, which counts from 1."""
-    stage = 3 * (update - 1) // updates
-    listed, gap = (skills.split("\n"), "\n") if "\n" in skills else (re.split(r"(?<=[.!?]) ", skills), " ")
-    return gap.join([listed, listed[: (len(listed) + 1) // 2], []][stage])
+    third = 3 * (update - 1) // updates  # of the run: 0, 1 or 2
+    if third == 0:
+        return skills
+    if third == 1:
+        return _core(skills)
+    return ""
+
+
+def _core(skills: str) -> str:
+    """The first half, rounded up, of the lines or else of the sentences."""
+    if "\n" in skills:
+        separator = "\n"
+        listed = skills.split("\n")
+    else:
+        separator = " "
+        listed = re.split(r"(?<=[.!?]) ", skills)  # at each space that follows the end of a sentence
+    half = math.ceil(len(listed) / 2)
+    return separator.join(listed[:half])
 
 
 def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dict[Turn, float]:
     """Every turn gets its episode's advantage."""
     advantages: dict[Turn, float] = {}
     for group in groups:
-        rewards = [episode.success - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
+        rewards = []
+        for episode in group:
+            invalid_actions = sum(not turn.valid for turn in episode.turns)
+            rewards.append(episode.success - invalid_penalty * invalid_actions)
         centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
             advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))
@@ -90,18 +112,20 @@ def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg, __file__, extendable=False) as run:
+    with Run(cfg, __file__, extendable=False) as run:  # the thirds depend on --updates, so a resume cannot raise it
         skills = Skills(run, cfg.skills)
         student, player = run.load()
-        check = skills.check(player, cfg.skill_check_tasks)
+        skill_metrics = skills.check(player, cfg.skill_check_tasks)
+
         for update in run.updates():  # resumes, evaluates without skills, saves, draws the progress bar
             tasks = run.tasks(update)
-            shown = [remaining(skills(task), update, cfg.updates) for task in tasks]
-            groups = player.play(tasks, cfg.group_size, update, hint=shown)
+            hints = [remaining(skills(task), update, cfg.updates) for task in tasks]
+            groups = player.play(tasks, cfg.group_size, update, hint=hints)  # each is prepended to its task's prompt
             episodes = flatten(groups)
             advantages = group_advantages(groups, cfg.invalid_penalty)
 
-            for minibatch in student.minibatches(episodes, advantages):
+            # A turn of advantage 0 loses every term of its loss. If you add one such as a KL, remove `skip_where_zero`.
+            for minibatch in student.minibatches(episodes, skip_where_zero=advantages, epochs=cfg.epochs):
                 for batch in minibatch:
                     logprobs, old_logprobs = student.new_and_old_logprobs(batch)  # (reply tokens,)
                     ratio = (logprobs - old_logprobs).exp()
@@ -110,8 +134,8 @@ def train(cfg: Config) -> None:
                     student.backward(batch.episode_mean(loss), clip_fraction=batch.token_mean(clipped))
                 student.step()
 
-            run.log(episodes, skills_length=mean(map(len, shown)))
-        run.finish(**check)
+            run.log(episodes, skills_length=mean(len(hint) for hint in hints))  # in characters
+        run.finish(**skill_metrics)
 
 
 if __name__ == "__main__":

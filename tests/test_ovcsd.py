@@ -23,10 +23,11 @@ from support import (
 )
 
 import ovcsd
-from baselines import grpo, sdar
+from baselines import grpo, sdar, skill0
 from common.chat import Chat, first_message
 from common.episodes import Episode, Turn, flatten, turns_of
 from common.logits import Prediction, token_kl, top_k, top_k_kl
+from common.policy import Student
 from common.rollouts import Player
 from common.run import parse
 from common.sampling import TransformersSampler
@@ -49,7 +50,7 @@ def word(node):
 
 
 def searched(group, teacher, seed=0, **settings):
-    """`teacher(prefix, number of the try)` gives an episode, or None for a plain loss."""
+    """`teacher(prefix, number of the try)` gives an episode, or None for a plain failure."""
     search, tries, answer = ovcsd.search(ovcsd.Config(**settings), ENV, group, "skills", random.Random(seed)), [], None
     try:
         while True:
@@ -70,7 +71,7 @@ def test_the_worked_tree():
     assert {word(node): members for node, members in nodes.items()} == expected
 
 
-def test_a_teacher_that_never_wins_backs_up_to_the_root():
+def test_a_teacher_that_never_succeeds_backs_up_to_the_root():
     attempts = searched(list(map(episode, FAILURES)), lambda *_: None)
     assert [word(a.anchor) for a in attempts] == [*(n for n in ["abc", "ab", "fg", "a", "f"] for _ in range(4)), ""]
     assert not any(attempt.sites or attempt.accepted for attempt in attempts)
@@ -152,11 +153,12 @@ def brute_force(group, teacher, max_depth):
             if attempt.success or attempt.ending == "replay_failed" or number == 3:
                 break
         for m in left if attempt.success else []:
-            for d, ((ours, answer), (theirs, other)) in enumerate(zip(steps(attempt), steps(group[m]), strict=False)):
-                if ours and theirs and ours != theirs:
+            for d, (rescue_step, failure_step) in enumerate(zip(steps(attempt), steps(group[m]), strict=False)):
+                (action, observation), (failed_action, failed_observation) = rescue_step, failure_step
+                if action and failed_action and action != failed_action:
                     sites.setdefault(d, []).append(m)
                     covered.append(m)
-                if not ours or ours != theirs or answer != other:
+                if not action or action != failed_action or observation != failed_observation:
                     break
         ancestors = [node[:d] for d in range(len(node)) if node[:d] in nodes and node[:d] not in tried]
         if not attempt.success and ancestors and ancestors[-1] not in queue:
@@ -178,12 +180,12 @@ def test_the_tree_and_the_sites_equal_a_brute_force_search():
         def teacher(member, depth, number, seed=seed):
             own = random.Random(f"{seed}/{number}")
             rest = random_episode(own, ending="replay_failed") if own.random() < 0.1 else random_episode(own)
-            won = rest.ending != "replay_failed" and own.random() < 0.3
-            return replace(rest, turns=member.turns[:depth] + rest.turns, success=won)
+            success = rest.ending != "replay_failed" and own.random() < 0.3
+            return replace(rest, turns=member.turns[:depth] + rest.turns, success=success)
 
         nodes, log = brute_force(group, teacher, max_depth)
-        ours = ovcsd.eligible_nodes([ovcsd.path_of(ENV, e) for e in group], max_depth)
-        assert {tuple(edge[1:] for edge in node) for node in ours} == nodes
+        eligible = ovcsd.eligible_nodes([ovcsd.path_of(ENV, e) for e in group], max_depth)
+        assert {tuple(edge[1:] for edge in node) for node in eligible} == nodes
         search, answer = ovcsd.search(ovcsd.Config(max_anchor_depth=max_depth), ENV, group, "", draw), None
         with pytest.raises(StopIteration) as end:
             for number in range(1000):
@@ -260,7 +262,7 @@ def test_an_action_that_the_reply_does_not_spell_trains_the_whole_reply():
 
 
 @pytest.mark.parametrize("loss", [ovcsd.clipped_loss, sdar.grpo_loss])
-def test_the_ratio_is_clipped_on_the_side_that_gains(loss):
+def test_the_ratio_is_clipped_on_the_side_that_lowers_the_loss(loss):
     ratio, advantage = torch.tensor([1.5, 0.5, 1.5, 0.5]), torch.tensor([2.0, -1.0, -1.0, 1.0])
     assert loss(ratio, advantage, 0.2).tolist() == approx([-2.4, 0.8, 1.5, -0.5])
 
@@ -281,7 +283,7 @@ def rescues(speller, tmp_path):
 
 
 @pytest.fixture
-def played(monkeypatch):
+def rollouts(monkeypatch):
     """The groups and attempts of each update."""
     seen, learn = [], ovcsd.learn
     monkeypatch.setattr(ovcsd, "learn", lambda *arguments: seen.append(arguments[-2:]) or learn(*arguments))
@@ -308,8 +310,8 @@ def naive_loss(model, reference, groups, attempts, history, without=None):
         logits = model(torch.tensor([turn.prompt + turn.reply])).logits[0, len(turn.prompt) - 1 : -1, :VOCABULARY]
         return (logits[action(turn)].double() / 0.6).softmax(-1)
 
-    def kl(told, blind):
-        q, p = distribution(model, told).detach(), distribution(model, blind)
+    def kl(with_skills, without_skills):
+        q, p = distribution(model, with_skills).detach(), distribution(model, without_skills)
         top = q.topk(2).indices
         q, p = (torch.cat([x.gather(1, top), 1 - x.gather(1, top).sum(1, keepdim=True)], 1) for x in (q, p))
         return (q * (q / p).log()).sum(1)
@@ -326,15 +328,15 @@ def naive_loss(model, reference, groups, attempts, history, without=None):
                 by_episode.append((torch.cat([c(t, advantage) for t in e.turns]) + 0.5 * (x.exp() - x - 1)).mean())
         by_task.append(average(by_episode))
         for attempt in attempts.get(g, []):
-            told, blind = attempt.episode.turns, []
-            for turn in told:
+            with_skills, rescue = attempt.episode.turns, []
+            for turn in with_skills:
                 message = first_message("", Lock.instructions, attempt.episode.opening)
-                blind.append(replace(turn, prompt=chat.prompt(message, blind, history)))
+                rescue.append(replace(turn, prompt=chat.prompt(message, rescue, history)))
             for d, members in attempt.sites.items():
                 m = len(members)
-                rows = [c(blind[d], m**0.5), *(c(group[i].turns[d], -1 / m**0.5) for i in members)]
+                rows = [c(rescue[d], m**0.5), *(c(group[i].turns[d], -1 / m**0.5) for i in members)]
                 by_site.append(average([row.mean() for row in rows]))
-                if len(later := torch.cat([torch.zeros(0), *map(kl, told[d + 1 :], blind[d + 1 :])])):
+                if len(later := torch.cat([torch.zeros(0), *map(kl, with_skills[d + 1 :], rescue[d + 1 :])])):
                     suffixes.append(later.mean())
     assert by_site and suffixes and len(attempts) < len(groups)
     return (
@@ -347,7 +349,7 @@ def gradient(loss, model):
 
 
 @pytest.mark.parametrize(("history", "without"), [("all", None), (1, None), ("all", "divergence"), ("all", "suffix")])
-def test_a_later_update_has_the_gradient_of_the_papers_equations(rescues, played, history, without):
+def test_a_later_update_has_the_gradient_of_the_papers_equations(rescues, rollouts, history, without):
     """After one update the reference is another model. Small weights are raised, so that an error in any term shows."""
     settings = rescues | {
         "history": history,
@@ -361,7 +363,7 @@ def test_a_later_update_has_the_gradient_of_the_papers_equations(rescues, played
     model = plain_model(Path(rescues["out"], "model"))
     with recorded_gradients() as steps:
         ovcsd.train(ovcsd.Config(**settings | {"updates": 2, "micro_batch_tokens": 300}))
-    loss = naive_loss(model, plain_model(rescues["student"]), *played[1], history, without)
+    loss = naive_loss(model, plain_model(rescues["student"]), *rollouts[1], history, without)
     assert len(steps) == 1 and relative_error(steps[0], gradient(loss, model)) < 1e-4
     line = lines(Path(rescues["out"], "metrics.jsonl"))[1]
     assert line["loss"] == approx(loss.item(), abs=1e-5) and line["logprob_gap"] < 1e-4 < line["reference_kl"]
@@ -376,6 +378,36 @@ def test_the_mean_gradient_of_several_steps_is_that_of_one(rescues, tmp_path):
     assert len(several) > 3 and relative_error(torch.stack(several).mean(0), one[0]) < 1e-5
 
 
+@pytest.mark.parametrize("method", [ovcsd, sdar, skill0])
+def test_a_second_epoch_doubles_the_steps_and_keeps_the_old_policy(rescues, tmp_path, monkeypatch, method):
+    settings = rescues | {"updates": 1, "minibatch_turns": 60}
+    with recorded_gradients() as one_epoch:
+        method.train(method.Config(**settings))
+
+    calls, new_and_old_logprobs = [], Student.new_and_old_logprobs
+
+    def watch(student, *arguments):
+        logprobs, old_logprobs = new_and_old_logprobs(student, *arguments)
+        calls.append((logprobs.detach(), old_logprobs))
+        return logprobs, old_logprobs
+
+    monkeypatch.setattr(Student, "new_and_old_logprobs", watch)
+    with recorded_gradients() as two_epochs:
+        method.train(method.Config(**settings | {"epochs": 2, "out": str(tmp_path / "two")}))
+    steps = len(one_epoch)
+    assert len(two_epochs) == 2 * steps > 2
+    assert torch.equal(torch.stack(two_epochs[:steps]), torch.stack(one_epoch))  # so `epochs` scales no loss
+    first_new, second_new = torch.cat([new for new, _ in calls]).chunk(2)
+    first_old, second_old = torch.cat([old for _, old in calls]).chunk(2)
+    assert torch.equal(first_old, second_old) and not torch.equal(first_new, second_new)
+
+
+@pytest.mark.parametrize("method", [ovcsd, sdar, skill0])
+def test_zero_epochs_are_rejected(method):
+    with pytest.raises(UsageError, match="--epochs must be at least 1"):
+        method.Config(epochs=0)
+
+
 @pytest.mark.parametrize("method", [ovcsd, sdar])
 def test_without_its_own_terms_a_method_is_grpo(rescues, tmp_path, method):
     shared = rescues | {
@@ -387,15 +419,15 @@ def test_without_its_own_terms_a_method_is_grpo(rescues, tmp_path, method):
     }
     shared |= {"max_context": 1024, "max_new_tokens": 6, "max_turns": 12, "tasks_per_update": 3}
     own = {"attempts": 0, "root_attempts": 0} if method is ovcsd else {"distill_weight": 0}
-    with recorded_gradients() as ours:
+    with recorded_gradients() as gradients:
         method.train(method.Config(**shared | own, reference_weight=0))
     del shared["skill_check_tasks"]
-    with recorded_gradients() as theirs:
+    with recorded_gradients() as grpo_gradients:
         grpo.train(grpo.Config(**shared | {"out": str(tmp_path / "grpo")}))
-    assert relative_error(ours[0], theirs[0]) < 1e-4
+    assert relative_error(gradients[0], grpo_gradients[0]) < 1e-4
 
 
-def test_failed_groups_are_searched_together_and_only_the_teacher_sees_skills(rescues, played, monkeypatch):
+def test_failed_groups_are_searched_together_and_only_the_teacher_sees_skills(rescues, rollouts, monkeypatch):
     tokenizer, submit, requests = make_tokenizer(), TransformersSampler.submit, []
 
     def watch(sampler, slot, prompt, *more):
@@ -404,11 +436,11 @@ def test_failed_groups_are_searched_together_and_only_the_teacher_sees_skills(re
 
     monkeypatch.setattr(TransformersSampler, "submit", watch)
     ovcsd.train(ovcsd.Config(**rescues | {"updates": 1, "eval_tasks": 3}))
-    ((groups, attempts),) = played
+    ((groups, attempts),) = rollouts
     (line,) = lines(Path(rescues["out"], "metrics.jsonl"))
     assert list(attempts) == [g for g, group in enumerate(groups) if not any(e.success for e in group)]
-    assert max(waiting for told, waiting in requests if told) == len(attempts) > 1
-    assert sum(told for told, _ in requests) == line["teacher_steps"]  # so evaluation has none
+    assert max(waiting for has_skills, waiting in requests if has_skills) == len(attempts) > 1
+    assert sum(has_skills for has_skills, _ in requests) == line["teacher_steps"]  # so evaluation has none
     assert not any("SECRET" in tokenizer.decode(turn.prompt) for turn in turns_of(flatten(groups)))
     assert line["replayed_steps"] > 0 and line["failed_replays"] == 0
     for g, tried in attempts.items():
@@ -423,7 +455,9 @@ def test_failed_groups_are_searched_together_and_only_the_teacher_sees_skills(re
 
 
 @pytest.mark.parametrize(("drift", "fails"), [("opening", True), ("answer", True), ("end", True), ("case", False)])
-def test_a_replay_that_reaches_another_state_is_counted_and_not_trained_on(rescues, played, monkeypatch, drift, fails):
+def test_a_replay_that_reaches_another_state_is_counted_and_not_trained_on(
+    rescues, rollouts, monkeypatch, drift, fails
+):
     explore = Player.explore
 
     def explore_in_a_changed_world(player, *arguments):
@@ -440,7 +474,7 @@ def test_a_replay_that_reaches_another_state_is_counted_and_not_trained_on(rescu
 
     monkeypatch.setattr(Player, "explore", explore_in_a_changed_world)
     ovcsd.train(ovcsd.Config(**rescues | {"updates": 1, "without": "verification"}))
-    replays = [a for tried in played[0][1].values() for a in tried if a.anchor or drift == "opening"]
+    replays = [a for tried in rollouts[0][1].values() for a in tried if a.anchor or drift == "opening"]
     assert replays and {attempt.episode.ending == "replay_failed" for attempt in replays} == {fails}
     assert any(attempt.sites or attempt.episode.success for attempt in replays) != fails
     assert lines(Path(rescues["out"], "metrics.jsonl"))[0]["failed_replays"] == fails * len(replays)
@@ -453,11 +487,11 @@ def test_skills_that_do_not_fit_the_context_are_counted_and_never_cut(rescues, t
     assert line["teacher_overflows"] == line["attempts"] > line["teacher_steps"] == line["context_overflows"] == 0
 
 
-def test_a_run_does_not_continue_with_another_reference(rescues, tmp_path):
-    rescues["student"] = str(shutil.copytree(rescues["student"], tmp_path / "clone"))
+def test_a_run_does_not_resume_with_another_reference(rescues, tmp_path):
+    rescues["student"] = str(shutil.copytree(rescues["student"], tmp_path / "sft"))
     ovcsd.train(ovcsd.Config(**rescues | {"updates": 1, "tasks_per_update": 1}))
     shutil.copy(Path(rescues["out"], "model", "model.safetensors"), rescues["student"])
-    with pytest.raises(UsageError, match="clone has changed since"):
+    with pytest.raises(UsageError, match="sft has changed since"):
         ovcsd.train(ovcsd.Config(**rescues | {"updates": 2, "tasks_per_update": 1}))
 
 
@@ -472,15 +506,15 @@ def test_ovcsd_learns_a_world_in_which_grpo_has_barely_begun(tmp_path):
 
     arguments = [f"--trained={tmp_path / 'ovcsd'}", "--baseline=tiny", "--eval_tasks=1", f"--out={tmp_path / 'probe'}"]
     probe.probe(parse(probe.Config, ovcsd.LAPTOP, arguments))
-    figures = json.loads((tmp_path / "probe" / "result.json").read_text())
-    assert figures["untrained_divergence"] < 0.25 and figures["over_baseline"] > 0.4
-    assert figures["baseline_divergence"] == figures["baseline_elsewhere"] == approx(0, abs=1e-6)
+    metrics = json.loads((tmp_path / "probe" / "result.json").read_text())
+    assert metrics["untrained_divergence"] < 0.25 and metrics["over_baseline"] > 0.4
+    assert metrics["baseline_divergence"] == metrics["baseline_elsewhere"] == approx(0, abs=1e-6)
 
 
 def test_sdars_worked_gate():
-    gain = torch.tensor([0.5, -1, 1], requires_grad=True)
-    assert sdar.gated_loss(gain, 5).mean().item() == approx(0.482895, abs=1e-6)
-    assert torch.autograd.grad(sdar.gated_loss(gain, 5).sum(), gain)[0].tolist() == approx(
+    log_ratio = torch.tensor([0.5, -1, 1], requires_grad=True)
+    assert sdar.gated_loss(log_ratio, 5).mean().item() == approx(0.482895, abs=1e-6)
+    assert torch.autograd.grad(sdar.gated_loss(log_ratio, 5).sum(), log_ratio)[0].tolist() == approx(
         [0.924142, 0.006693, 0.993307], abs=1e-6
     )
 
@@ -493,18 +527,19 @@ def test_sdar_has_the_gradient_of_its_equations(rescues, monkeypatch):
     monkeypatch.setattr(Player, "play", lambda *arguments: groups.extend(play(*arguments)) or groups)
     with recorded_gradients() as steps:
         sdar.train(sdar.Config(**settings | {"updates": 2, "micro_batch_tokens": 300}))
-    losses, gains = [], []
+    losses, log_ratios = [], []
     for group in groups:
         rewards = torch.tensor([float(e.success) for e in group])
         for e, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6), strict=True):
-            ours, theirs = (torch.cat([naive_logprobs(m, t, 0.6) for t in e.turns]) for m in (model, reference))
-            x = theirs.detach() - ours
-            losses.append((-advantage * ours + 0.5 * (x.exp() - x - 1)).mean())
-            blind, told = (
+            logprobs, initial = (torch.cat([naive_logprobs(m, t, 0.6) for t in e.turns]) for m in (model, reference))
+            x = initial.detach() - logprobs
+            losses.append((-advantage * logprobs + 0.5 * (x.exp() - x - 1)).mean())
+            without_skills, with_skills = (
                 chat.opening(first_message(h, Lock.instructions, e.opening)) for h in ("", ENV.skills(e.task))
             )
-            taught = [naive_logprobs(model, replace(t, prompt=told + t.prompt[len(blind) :]), 0.6) for t in e.turns]
-            gains.append(torch.cat(taught).detach() - ours)
-    gain = torch.cat(gains)
-    loss = torch.stack(losses).mean() + 0.3 * ((5 * gain).sigmoid().detach() * gain).mean()
+            teacher_turns = [replace(t, prompt=with_skills + t.prompt[len(without_skills) :]) for t in e.turns]
+            teacher_logprobs = torch.cat([naive_logprobs(model, t, 0.6) for t in teacher_turns])
+            log_ratios.append(teacher_logprobs.detach() - logprobs)
+    log_ratio = torch.cat(log_ratios)
+    loss = torch.stack(losses).mean() + 0.3 * ((5 * log_ratio).sigmoid().detach() * log_ratio).mean()
     assert relative_error(steps[0], gradient(loss, model)) < 1e-4

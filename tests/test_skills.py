@@ -46,9 +46,9 @@ def test_a_task_gets_the_general_skills_its_types_its_own_and_the_mistakes(tmp_p
         ("a.yaml", "by_type: {heat: a}", "has 'heat', which is none of even, odd"),
         ("a.yaml", "by_task: {train 77: a}", "has 'train 77'"),
         ("a.yaml", "by_type: [a]", "by_type must map names"),
-        ("a.yaml", "general: [a]\ngeneral: [b]", "'general' stands twice"),
-        ("a.yaml", "by_type: {odd: a, ODD: b}", "'odd' stands twice"),
-        ("a.json", '{"general": ["a"], "general": ["b"]}', "'general' stands twice"),
+        ("a.yaml", "general: [a]\ngeneral: [b]", "'general' appears twice"),
+        ("a.yaml", "by_type: {odd: a, ODD: b}", "'odd' appears twice"),
+        ("a.json", '{"general": ["a"], "general": ["b"]}', "'general' appears twice"),
         ("a.yaml", "- a\n- Tip: look", "skill 2 of 'general' is not a text"),
         ("a.yaml", "general: [a", "line 1"),
         ("a.json", "{", "line 1"),
@@ -58,7 +58,7 @@ def test_a_task_gets_the_general_skills_its_types_its_own_and_the_mistakes(tmp_p
         ("a.yaml", None, "is not a file"),
     ],
 )
-def test_a_faulty_file_is_refused_before_any_training(speller, tmp_path, name, content, message):
+def test_a_bad_file_is_rejected_before_any_training(speller, tmp_path, name, content, message):
     if content is not None:
         (tmp_path / name).write_text(content)
     with pytest.raises(UsageError, match=message):
@@ -71,7 +71,7 @@ def test_a_faulty_file_is_refused_before_any_training(speller, tmp_path, name, c
 
 
 @pytest.mark.parametrize("method", [ovcsd, sdar])
-def test_useless_skills_warn_once_and_changed_ones_stop_a_continued_run(method, tmp_path, capsys):
+def test_useless_skills_warn_once_and_changed_ones_stop_a_resumed_run(method, tmp_path, capsys):
     file, out = tmp_path / "skills.yaml", tmp_path / "run"
     file.write_text("by_type: {tidy: You can take the cup from the box.}")
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,11 @@ class _Check:
 
 
 class Skills:
-    """Call it with a task for that task's text. Make it before any model is loaded, so bad input is refused early."""
+    """Call it with a task for that task's text. Make it before any model is loaded, to reject bad input early."""
 
     def __init__(self, run: Run, file: str | None, needed: bool = False) -> None:
-        self._run, self._check = run, run.remember(_Check())
+        self._run = run
+        self._check = run.remember(_Check())
         self._texts: dict[str, str] = {}
         if not (run.cfg.updates or needed):
             return  # evaluation uses no skills
@@ -54,14 +56,15 @@ class Skills:
         return self._texts[task]
 
     def check(self, player: Player, tasks: int) -> dict[str, float | None]:
-        """The untrained student's success on training tasks, with skills and without. A continued run remembers it."""
+        """The untrained student's success on training tasks, with and without skills. A resumed run remembers it."""
         check = self._check
         if check.with_skills is None and self._texts and tasks:
             chosen = self._run.sample_tasks("train", tasks)
-            told, blind = (success_rate(flatten(player.play(chosen, 1, "skills", hint=hint))) for hint in (self, None))
-            check.with_skills, check.without_skills = told, blind
-            ranks.say(f"Success on {len(chosen)} training tasks: {told:.1%} with skills, {blind:.1%} without.")
-            if told <= blind:
+            with_skills = success_rate(flatten(player.play(chosen, 1, "skills", hint=self)))
+            without = success_rate(flatten(player.play(chosen, 1, "skills", hint=None)))
+            check.with_skills, check.without_skills = with_skills, without
+            ranks.say(f"Success on {len(chosen)} training tasks: {with_skills:.1%} with skills, {without:.1%} without.")
+            if with_skills <= without:
                 ranks.say(
                     "Warning: the skills do not help, so the teacher is no better than the student. Write better "
                     "ones, see that --max_context leaves room for them, or give a --student that can follow them "
@@ -81,17 +84,24 @@ def read(path: Path, env: Env) -> Callable[[str], str]:
             given = json.loads(path.read_bytes(), object_pairs_hook=_mapping)
         else:
             given = yaml.load(path.read_bytes(), _TextLoader)
-        given = _named({"general": given} if isinstance(given, list) else given, list(_SECTIONS), "the file")
-        tasks = [task for split in env.splits().values() for task in split]
-        names = {"by_type": sorted({env.task_type(task) for task in tasks}), "by_task": tasks}
-        by_type, by_task = (
-            {name: _entries(value, name) for name, value in _named(given.get(key) or {}, known, key).items()}
-            for key, known in names.items()
-        )
-        general, mistakes = (_entries(given.get(key), key) for key in ("general", "mistakes"))
+        if isinstance(given, list):
+            given = {"general": given}
+        sections = _named(given, list(_SECTIONS), "the file")
+        tasks = list(chain.from_iterable(env.splits().values()))
+        task_types = sorted({env.task_type(task) for task in tasks})
+        by_type = _entries_by_name(sections.get("by_type"), task_types, "by_type")
+        by_task = _entries_by_name(sections.get("by_task"), tasks, "by_task")
+        general = _entries(sections.get("general"), "general")
+        mistakes = _entries(sections.get("mistakes"), "mistakes")
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{path} is not a file of skills: {error}") from None
-    return lambda task: "\n".join([*general, *by_type.get(env.task_type(task), []), *by_task.get(task, []), *mistakes])
+
+    def skills_of(task: str) -> str:
+        of_type = by_type.get(env.task_type(task), [])
+        of_task = by_task.get(task, [])
+        return "\n".join(general + of_type + of_task + mistakes)
+
+    return skills_of
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -106,23 +116,31 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise ValueError(f"'{key}' stands twice. Join the two.")
+            raise ValueError(f"'{key}' appears twice. Join the two.")
         mapping[key] = value
     return mapping
 
 
 def _named(given: Any, known: list[str], where: str) -> dict[str, Any]:
     """The mapping with its keys spelled as in `known`, whatever their letter case."""
-    choices = ", ".join(known[:6]) + ", ..." * (len(known) > 6)
+    choices = ", ".join(known[:6])
+    if len(known) > 6:
+        choices += ", ..."
     if not isinstance(given, dict):
         raise ValueError(f"{where} must map names ({choices}) to skills.")
     spelling = {name.lower(): name for name in known} | {name: name for name in known}
     pairs = []
     for key, value in given.items():
-        if (name := spelling.get(key, spelling.get(key.strip().lower()))) is None:
+        name = spelling.get(key, spelling.get(key.strip().lower()))  # an exact match comes first
+        if name is None:
             raise ValueError(f"{where} has '{key}', which is none of {choices}.")
         pairs.append((name, value))
     return _mapping(pairs)
+
+
+def _entries_by_name(given: Any, known: list[str], where: str) -> dict[str, list[str]]:
+    named = _named(given or {}, known, where)
+    return {name: _entries(value, name) for name, value in named.items()}
 
 
 def _entries(given: Any, where: str) -> list[str]:
