@@ -1,8 +1,8 @@
 """Plain on-policy distillation (Agarwal et al., arXiv:2306.13649): the first file to read.
 
-The student rolls out episodes, and a frozen teacher says at each of their tokens what it would have written there.
+The student rolls out episodes, and a frozen teacher gives its own next-token distribution at each of their tokens.
 So the student is corrected in the states that it reaches itself. No reward is used, and the teacher is not trained.
-With pi and pi_teacher the two distributions of the next token, and avg over all sampled tokens:
+With pi and pi_teacher the two distributions, both at --temperature, and avg over a minibatch's sampled tokens:
 
     --kl reverse    L = avg(KL(pi || pi_teacher))       seeks the teacher's modes
     --kl forward    L = avg(KL(pi_teacher || pi))       covers all that the teacher might write
@@ -43,6 +43,7 @@ class Config(Settings):
     tasks_per_update: int = 128  # over all ranks
     group_size: int = 1  # rollouts of each task; nothing is compared within a group
     max_new_tokens: int = 512  # in one reply
+    minibatch_turns: int = 256  # about this many turns in an optimiser step, so an update may take several
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,28 +69,32 @@ LAPTOP = {
 
 def distillation_loss(cfg: Config, student: Student, teacher: Policy, batch: Batch) -> Tensor:
     """One number for each token that the student sampled: (reply tokens,)."""
-    if cfg.kl == "sampled":
-        # The ratio is 1 until the update's first step, and its gradient is that of log pi.
-        logprobs, old_logprobs = student.new_and_old_logprobs(batch)
-        ratio = (logprobs - old_logprobs).exp()
-        return ratio * (old_logprobs - teacher.logprobs(batch))
-    return token_kl(teacher.predict(batch), student.predict(batch), cfg.kl, cfg.top_k)
+    if cfg.kl != "sampled":
+        return token_kl(
+            teacher=teacher.predict(batch), student=student.predict(batch), direction=cfg.kl, top_k=cfg.top_k
+        )
+    # An unclipped policy gradient. pi_old is the student before the update's first step, as the trainer scores it.
+    logprobs, old_logprobs = student.new_and_old_logprobs(batch)
+    advantage = teacher.logprobs(batch) - old_logprobs  # a constant
+    return -(logprobs - old_logprobs).exp() * advantage
 
 
 def train(cfg: Config) -> None:
     with Run(cfg, __file__) as run:
         teacher_name = models.resolve(cfg.teacher)
         models.check_teacher(teacher_name, cfg.student)
-        student, player = run.load()  # the player rolls out the student in the environment
-        teacher = Policy(teacher_name, cfg)
+        student, player = run.load()  # the player is the rollout worker
+        teacher = Policy(teacher_name, cfg)  # frozen
+        measures = {"teacher_kl": partial(mean_kl, student, teacher)}  # of held-out episodes
 
-        for update in run.updates(measures={"teacher_kl": partial(mean_kl, student, teacher)}):  # evaluates, saves
-            episodes = flatten(player.play(run.tasks(update), cfg.group_size, update))  # the student's own rollouts
-            run.show(episodes[0], teacher)  # for report.html
-            for minibatch in student.minibatches(episodes):  # split over all ranks; one optimiser step each
-                for batch in minibatch:  # as many tokens as fit in one forward pass
-                    loss = distillation_loss(cfg, student, teacher, batch)  # KL(student || teacher) at each token
-                    student.backward(batch.token_mean(loss))
+        for update in run.updates(measures=measures):  # resumes, evaluates and saves
+            groups = player.play(run.tasks(update), cfg.group_size, key=update)  # rolls out the newest weights
+            episodes = flatten(groups)
+            run.show(episodes[0], teacher)  # now and then scores one episode, for report.html
+            for minibatch in student.minibatches(episodes):  # one optimiser step each
+                for batch in minibatch:  # this rank's micro-batches
+                    loss = distillation_loss(cfg, student, teacher, batch)  # by default KL(student || teacher) a token
+                    student.backward(batch.token_mean(loss))  # divides by the minibatch's reply tokens, on all ranks
                 student.step()
             run.log(episodes)
         run.finish(teacher=teacher_name)

@@ -32,7 +32,7 @@ _MOST_SKIPS = 3  # steps in a row that are not finite, which end the run
 
 
 class Policy:
-    """A frozen model: a teacher or a reference."""
+    """A model that scores replies. By itself it is frozen: a teacher or a reference."""
 
     def __init__(self, name: str, cfg: Settings) -> None:
         self._cfg, self._dtype = cfg, models.compute_dtype(cfg)
@@ -49,8 +49,8 @@ class Policy:
         )
 
     def predict(self, batch: Batch) -> Prediction:
-        """One forward pass: the next-token distributions at the batch's reply tokens, for `common.logits`."""
-        if "attend" in batch.inputs and not self.packs_trees:  # packed for a student of another architecture
+        """One forward pass: next-token distributions at the reply tokens. `common.logits` makes their logits later."""
+        if "attend" in batch.inputs and not self.packs_trees:  # packed as a tree, which this model cannot read
             return self.predict_instead(batch, {turn: turn for turn in batch.turns})
         with torch.autocast(ranks.DEVICE.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             hidden = self._body(**batch.inputs).flatten(0, 1)[batch.positions]
@@ -102,9 +102,8 @@ class Policy:
             top = top_k(self.predict(batch).at(batch.per_token(chosen) > 0), k)
             counts = [int(chosen[turn].sum()) for turn in batch.turns]
             for turn, ids, logprobs in zip(batch.turns, top.ids.split(counts), top.logprobs.split(counts), strict=True):
-                own[numbers[turn]] = TopK(
-                    ids.to("cpu", copy=True), logprobs.to("cpu", copy=True)
-                )  # not views: they travel
+                # Copies, since a view would take its whole batch along to the other ranks.
+                own[numbers[turn]] = TopK(ids.to("cpu", copy=True), logprobs.to("cpu", copy=True))
         return {turns[number]: top for part in ranks.gather(own) for number, top in part.items()}
 
     def unload(self) -> None:
@@ -198,7 +197,7 @@ class Student(Policy):
 
         `epochs` passes over the episodes share that old policy. A second call would start a new one.
         A turn whose entry in `skip_where_zero` is 0 is in no batch, so *every* term of its loss is dropped. That saves
-        time where the loss is a multiple of the advantage. `weights` is the older name: it weighs nothing.
+        time where the loss is a multiple of the advantage. `weights` is an older name for it.
         """
         if weights is not None and skip_where_zero is not None:
             raise TypeError("`weights` is the older name of `skip_where_zero`. Give only one.")
@@ -211,9 +210,10 @@ class Student(Policy):
 
         minibatches = split_minibatches(episodes, self._cfg.minibatch_turns)
         for minibatch in minibatches * epochs:
-            # All divide by their mean size. Otherwise long episodes, of which fewer fit, would each count for more.
-            normaliser = sum(map(len, minibatches)) / len(minibatches)
-            yield pack(minibatch, self._cfg.micro_batch_tokens, self.packs_trees, normaliser, skip)
+            # `token_mean` divides by this minibatch's reply tokens, and `episode_mean` by the mean number of episodes
+            # in a minibatch. Otherwise long episodes, of which fewer fit, would each count for more.
+            mean_episodes = sum(map(len, minibatches)) / len(minibatches)
+            yield pack(minibatch, self._cfg.micro_batch_tokens, self.packs_trees, mean_episodes, skip)
 
     def new_and_old_logprobs(self, batch: Batch, prediction: Prediction | None = None) -> tuple[Tensor, Tensor]:
         """`logprobs`, and as constants those of the old policy. Until the first step, they are the same numbers.
@@ -230,14 +230,14 @@ class Student(Policy):
         return logprobs, logprobs.detach()
 
     def backward(self, loss: Tensor, **metrics: Tensor) -> None:
-        """`loss` and any metrics are this batch's part of a minibatch mean: see `Batch.episode_mean`."""
+        """`loss` and any metrics are this batch's part of a minibatch mean: `Batch.token_mean` or `episode_mean`."""
         (loss * ranks.SIZE).backward()  # FSDP averages over ranks, but these parts must add up
         for name, value in {"loss": loss, **metrics}.items():
             self._this_step[name] += value.item()
 
     def step(self) -> None:
-        """If the loss or the gradient is not finite on any rank, all ranks skip the step."""
-        if not self._old.stepped:
+        """Clip the gradient and step. If the loss or the gradient is not finite on any rank, all ranks skip it."""
+        if not self._old.stepped:  # the old policy is no copy of the weights, only log-probabilities: keep them now
             self._score_old_policy()
         self._scored.clear()
         norm = _whole(nn.utils.clip_grad_norm_(self.parameters.values(), self._cfg.max_grad_norm))
@@ -295,7 +295,7 @@ class Student(Policy):
         ranks.barrier()
 
     def _score_old_policy(self) -> None:
-        """Later steps need their turns scored now, and `logprob_gap` needs a few even if none is trained."""
+        """Later steps need their turns scored now, if they take ratios. `logprob_gap`, sampler to trainer, needs two."""
         old = self._old
         old.logprobs = _from_all_ranks(old.turns, old.logprobs)
         old.logprobs |= {turn: self._scored[turn] for turn in old.turns if turn in self._scored}

@@ -1,4 +1,8 @@
-"""Multi-turn rollouts on token ids. `Player.play` is the way in, and `Player._take_turns` is the episode loop."""
+"""Multi-turn rollouts on token ids. `Player.play` is the way in, and `Player._take_turns` is the episode loop.
+
+`play` hands the sampler the student's weights (`awake`), and makes a job of each episode. A job is a generator, so that
+many can wait for their tokens side by side. What lies between the two only schedules jobs and counts errors.
+"""
 
 import random
 import sys
@@ -19,7 +23,7 @@ from common.settings import Settings
 from envs.pool import EnvFault, Pool
 
 _T = TypeVar("_T")
-_Act = Callable[[int, list[int]], Job[Reply | None]]  # (turn, prompt) -> a reply, or None to give up
+_Replier = Callable[[int, list[int]], Job[Reply | None]]  # (turn, prompt) -> a reply, or None to give up
 _MOST_ERRORS = 32  # of the environment on one rank, less one for each episode that has ended well since
 
 
@@ -44,7 +48,7 @@ class Player:
     chat: Chat
     pool: Pool  # instances of the environment
     sampler: Sampler  # vLLM or transformers
-    weights: Callable[[], Iterable[tuple[str, Tensor]]]  # the student's present ones, which the sampler is given
+    weights: Callable[[], Iterable[tuple[str, Tensor]]]  # `Student.weights`, which the sampler is given on waking
     hint_role: Literal["user", "system"] = "user"  # a hint is prepended to the first message, or is a system message
     faults: int = 0  # episodes lost to environment errors, so far and on all ranks
     _own_errors: int = 0
@@ -62,7 +66,7 @@ class Player:
     ) -> list[list[Episode]]:
         """A group of episodes for each task, with the student's present weights.
 
-        Samples depend on the seed, `key` (usually the update), the task, the member and the turn; never on the rank.
+        Samples depend on the seed, `key` (usually the update), the task, the episode's index and the turn; not on the rank.
         `hint` gives a task's privileged text, or lists one for each task. It is prepended to the task's prompts.
         An episode with an environment error is left out, and so is a group that has no other.
         """
@@ -90,7 +94,7 @@ class Player:
 
         return self._run_awake(len(tasks) * group_size, job)
 
-    def _take_turns(self, task: str, slot: int, act: _Act, hint: str, branch: Branch | None) -> Job[Episode]:
+    def _take_turns(self, task: str, slot: int, reply_to: _Replier, hint: str, branch: Branch | None) -> Job[Episode]:
         """One episode. Read `yield` as "wait for": other episodes run meanwhile. `slot` is its own environment."""
         cfg, chat, env = self.cfg, self.chat, self.pool.env
         opening = yield self.pool.call(slot, "reset", task)
@@ -105,7 +109,7 @@ class Player:
             prompt = self._prompt(hint, episode.opening, episode.turns)  # token ids
             if len(prompt) + cfg.max_new_tokens > cfg.max_context:
                 return replace(episode, ending="context_limit")  # a failure like any other: no prompt is ever cut
-            sampled = yield from act(turn, prompt)
+            sampled = yield from reply_to(turn, prompt)  # tokens are sampled here: see `_sampling`
             if sampled is None:  # only an expert gives up
                 return replace(episode, ending="gave_up")
             reply, logprobs = sampled
@@ -127,7 +131,7 @@ class Player:
         message = first_message(prepended, self.pool.env.instructions, opening)
         return self.chat.prompt(message, turns, self.cfg.history, system)
 
-    def _sampling(self, slot: int, name: str, temperature: float) -> _Act:
+    def _sampling(self, slot: int, name: str, temperature: float) -> _Replier:
         def sample(turn: int, prompt: list[int]) -> Job[Reply]:
             seed = random.Random(f"{self.cfg.seed}/{name}/{turn}").getrandbits(63)
             return (yield self.sampler.submit(slot, prompt, temperature, seed))
@@ -275,9 +279,11 @@ class Player:
         self.faults = sum(ranks.gather(self._own_errors))
         return results
 
-    def _episode(self, task: str, slot: int, act: _Act, hint: str, branch: Branch | None = None) -> Job[Episode]:
+    def _episode(
+        self, task: str, slot: int, reply_to: _Replier, hint: str, branch: Branch | None = None
+    ) -> Job[Episode]:
         try:
-            episode = yield from self._take_turns(task, slot, act, hint, branch)
+            episode = yield from self._take_turns(task, slot, reply_to, hint, branch)
         except EnvFault as error:
             self._count_error(task, error)
             return Episode(task, ending="fault")
