@@ -17,6 +17,20 @@ _FOLDERS = {
     "envs.shell": "appworld intercode_bash intercode_ctf lifelong_os",
 }
 _BUILT_IN = dict(sorted((name, f"{folder}.{name}") for folder, names in _FOLDERS.items() for name in names.split()))
+_ACTION = r"<action>(?P<action>(?:(?!<action>).)*?)</action>"
+_OPEN, _CLOSE = "<think(?:ing)?>", "</think(?:ing)?>"
+_MARKUP = re.compile(
+    rf"""
+    # A tag is plain text inside an action, in quotes, or where the reply repeats its instructions.
+    (?P<text> {_ACTION} | ["'`] (?:{_OPEN}|{_CLOSE}) ["'`] | {_OPEN} [ ] {_CLOSE} [ ]tags )
+    | {_OPEN} .*? (?: {_CLOSE} (?![ ]tags\b) | (?P<open_thought> \Z ) )
+    | (?P<lone_close> {_CLOSE} )
+    # gpt-oss reasons in its analysis channel. The markers of its other channels are dropped.
+    | <\|channel\|>analysis .*? (?: <\|end\|> | (?=<\|channel\|>final) | (?P<open_channel> \Z ) )
+    | <\|(?:start|channel|constrain)\|> [^<]* | <\|(?:message|end|return|call)\|>
+    """,
+    re.DOTALL | re.IGNORECASE | re.VERBOSE,
+)
 
 
 class UsageError(Exception):
@@ -60,9 +74,13 @@ class Env(ABC):
         """Carry out an action, which may be any text at all."""
 
     def parse(self, reply: str) -> str:
-        """The action in a model's reply: the last one in action tags, or else all that follows the reasoning."""
-        tagged = re.findall(r"<action>((?:(?!<action>).)*?)</action>", reply, re.DOTALL | re.IGNORECASE)
-        return (tagged[-1] if tagged else reply.rpartition("</think>")[2]).strip()
+        """The action in a model's reply, outside its reasoning: the last one in action tags, or else all the text.
+
+        It is empty if the reply ends inside its reasoning, and `step` should then do nothing.
+        """
+        text = after_reasoning(reply)
+        tagged = re.findall(_ACTION, text, re.DOTALL | re.IGNORECASE)
+        return tagged[-1].strip() if tagged else text
 
     def reply(self, action: str) -> str:
         """An action as the instructions ask for it to be written. SFT on the expert's episodes trains on this."""
@@ -86,6 +104,28 @@ class Env(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Optional: release what the environment holds."""
+
+
+def after_reasoning(reply: str) -> str:
+    """The text of a reply outside its reasoning, stripped, or "" if the reply ends inside its reasoning.
+
+    Reasoning is in `<think>` or `<thinking>` tags, or in gpt-oss's analysis channel. A closing tag without an opening
+    one ends reasoning that the chat template opened, so all that precedes it is reasoning.
+    """
+    pieces: list[str] = []
+    start = 0
+    for markup in _MARKUP.finditer(reply):
+        if markup.lastgroup == "text":
+            continue
+        if markup.lastgroup in ("open_thought", "open_channel"):
+            return ""
+        if markup.lastgroup == "lone_close":
+            pieces.clear()
+        else:
+            pieces.append(reply[start : markup.start()].strip())
+        start = markup.end()
+    pieces.append(reply[start:].strip())
+    return "\n".join(piece for piece in pieces if piece)
 
 
 def provides(env: Env, method: str) -> bool:
