@@ -20,7 +20,8 @@ Where the paper is silent or we depart from it:
 - A base teacher trains for --teacher_updates with the student's other settings. It may instead train by SFT on the
   environment's expert; M_T is then measured on training tasks afterwards.
 - The prompt is our own chat, whose two earlier turns keep their reasoning. In place of the limit of 2048 prompt
-  tokens, an episode that outgrows --max_context counts as a failure. A minibatch holds whole episodes.
+  tokens, an episode that outgrows --max_context counts as a failure. A minibatch holds whole episodes, unshuffled:
+  at 256 turns, a step sees one or two tasks.
 - SOD and ATOD use the settings of their own papers.
 
     python gats.py
@@ -52,6 +53,7 @@ class Config(Settings):
     lr: float = 1e-6  # AdamW's learning rate
     tasks_per_update: int = 16  # over all ranks
     group_size: int = 8  # rollouts of each task
+    minibatch_turns: int = 256  # about this many turns in an optimiser step
     max_new_tokens: int = 512  # in one reply
     history: int | Literal["all"] = 2  # earlier turns that a prompt keeps
     clip: float = 0.2  # how far the probability ratio may move before its gradient stops
@@ -117,7 +119,7 @@ def teacher_weight(cfg: Config, progress: Progress, update: int) -> float:
         return 0.0
     student_score = mean(progress.recent_success or [0.0])  # M_S
     elapsed = min(update / cfg.schedule_updates, 1.0)
-    baselines = {
+    baselines = {  # in place of GATS's rule, which follows
         "fixed": 1.0,
         "linear": 1 - elapsed,
         "cosine": (1 + math.cos(math.pi * elapsed)) / 2,
@@ -215,7 +217,7 @@ def train(cfg: Config) -> None:
             teacher_logprobs = teacher.score(episodes) if teacher else {}
             if teacher:
                 run.show(episodes[0], teacher)
-            trust = dict.fromkeys(advantages, 1.0)
+            trust = dict.fromkeys(advantages, 1.0)  # each turn's factor on g, which only SOD and ATOD change
             if cfg.schedule in ("sod", "atod"):
                 trust = turn_weights(cfg.schedule, episodes, teacher_logprobs, student.score(episodes))
 
@@ -248,7 +250,7 @@ def train(cfg: Config) -> None:
 def prepare_teacher(cfg: Config) -> tuple[str, float]:
     """The teacher's weights and its score M_T. A base model is first trained, in processes of its own."""
     model = models.resolve(cfg.teacher)
-    models.check_teacher(model, cfg.student)
+    models.check_teacher(model, cfg.student, cfg.chat_template_kwargs)
     trained = Path(cfg.teacher).expanduser()
     is_run = (trained / "config.yaml").is_file()
     if not is_run and cfg.teacher_score is None and cfg.teacher_updates > 0:

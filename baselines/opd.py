@@ -9,7 +9,7 @@ With pi and pi_teacher the two distributions, both at --temperature, and avg ove
     --kl jsd        L = avg(Jensen-Shannon divergence)  between the two, and bounded
     --kl sampled    reverse KL, estimated from the sampled token alone, as in gats.py
 
-No gradient flows through the sampling of earlier tokens. Both models must have the same tokenizer.
+No gradient flows through the sampling of earlier tokens. The teacher's tokenizer must have all the student's ids.
 
     python -m baselines.opd
     torchrun --nproc_per_node 8 -m baselines.opd --student Qwen2.5-1.5B --teacher Qwen2.5-7B --env alfworld
@@ -82,7 +82,7 @@ def distillation_loss(cfg: Config, student: Student, teacher: Policy, batch: Bat
 def train(cfg: Config) -> None:
     with Run(cfg, __file__) as run:
         teacher_name = models.resolve(cfg.teacher)
-        models.check_teacher(teacher_name, cfg.student)
+        models.check_teacher(teacher_name, cfg.student, cfg.chat_template_kwargs)
         student, player = run.load()  # the player is the rollout worker
         teacher = Policy(teacher_name, cfg)  # frozen
         measures = {"teacher_kl": partial(mean_kl, student, teacher)}  # of held-out episodes

@@ -121,6 +121,7 @@ def is_plain(model: PreTrainedModel) -> bool:
         set(kinds) == {"full_attention"}
         and not getattr(model, "_is_stateful", False)  # newer transformers list such layers in `layer_types`
         and not getattr(config, "attn_logit_softcapping", None)
+        and not getattr(config, "kv_lora_rank", None)  # latent attention has keys wider than its values
         and model._supports_attention_backend
         and model.config._attn_implementation == "sdpa"
     )

@@ -1,7 +1,9 @@
 """Prompts as token ids, put together from the chat template's pieces so that sampled ids are never encoded again."""
 
 from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
 
@@ -12,6 +14,7 @@ from common.episodes import Turn
 from common.settings import require
 
 _MARK = "@@@@"
+_TODAY = datetime(2024, 7, 26)  # for templates that write the date, so that no run depends on it
 
 
 def first_message(hint: str, instructions: str, opening: str) -> str:
@@ -26,28 +29,57 @@ class Chat:
     some templates also delete earlier reasoning.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        plain = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        self._encode = lru_cache(1024)(plain)  # the members of a group see the same texts
+    def __init__(
+        self, tokenizer: Any, *, template_kwargs: Mapping[str, Any] | None = None, stop_ids: Iterable[int] = ()
+    ) -> None:
+        self._tokenizer, self._options = tokenizer, {"strftime_now": _TODAY.strftime, **(template_kwargs or {})}
+        encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        self._encode = lru_cache(1024)(partial(encode, split_special_tokens=True))  # a group sees the same texts
+        self._encode_with_markers = lru_cache(1024)(encode)
+        added = tokenizer.added_tokens_decoder
+        self._markers = {i for i, token in added.items() if token.special and "think>" not in token.content}
+
         first, later = self._pieces("user"), self._pieces("user", "assistant", "user")
         require((len(first), len(later)) == (2, 4), "The chat template does not show each message exactly once.")
-        self._start, self._first_ask, self._between, self._ask = *first, *later[2:]
+        self._first, self._later = first, later[2:]  # the text around the first user message, and around a later one
+        ask = first[1]  # it ends where a reply begins
+        self._header = later[1].removeprefix(ask) if later[1].startswith(ask) else ""  # a model writes it itself
+        has_channels = self._count_markers(encode(self._header)) > 0  # as in gpt-oss: its marker ends only one channel
+
         # A reply ends with the template's own marker, which need not be the tokenizer's end of text.
-        marked = self._between and self._between[0] in tokenizer.added_tokens_decoder
-        self.end_of_reply: int = self._between[0] if marked else tokenizer.eos_token_id
-        self.stop_ids: list[int] = sorted({self.end_of_reply, tokenizer.eos_token_id} - {None})
+        after_reply = encode(later[2])
+        self._marked = bool(after_reply) and after_reply[0] in added
+        self.end_of_reply: int = after_reply[0] if self._marked and not has_channels else tokenizer.eos_token_id
+        self.stop_ids: list[int] = sorted({self.end_of_reply, tokenizer.eos_token_id, *stop_ids} - {None})
+
+        self._opened = ask[ask.rfind("<think>") :] if ask.rstrip().endswith("<think>") else ""  # by the template
+        switched_on = "enable_thinking" in str(tokenizer.chat_template) and "</think>" not in ask
+        self.thinks: bool = bool(self._opened) or switched_on or has_channels  # whether it is asked to or not
+        # Qwen3's Instruct models have this token but cannot write it, so they are asked for <thinking> instead.
+        self._lacks_think = not self.thinks and any(token.content == "<think>" for token in added.values())
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: an observation that spells out a chat marker does not become one."""
         return list(self._encode(text))
+
+    def encode_reply(self, text: str) -> list[int]:
+        """The ids of a reply that was not sampled, such as an expert's, with its stop token."""
+        if self._opened and (text.startswith("<think>") or "</think>" in text):
+            text = text.removeprefix("<think>").lstrip("\n")
+        elif self._opened:
+            text = f"</think>\n\n{text}"
+        ask = self._encode_with_markers(self._first[1])
+        ids = self._fill([self._first[1] + self._header, ""], [text])
+        own = ids[len(ask) :] if ids[: len(ask)] == ask else self.encode(text)  # a token may straddle the two
+        return [*own, self.end_of_reply]
 
     def fits(self, text: str, tokens: int) -> bool:
         """Whether it takes fewer tokens than this. A text that is far too long is not even encoded."""
         return len(text) < 100 * tokens and len(self._encode(text)) < tokens
 
     def decode(self, reply: list[int]) -> str:
-        return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
+        """If the template has opened the reasoning, the text begins with that tag, so that it reads as any other."""
+        return self._opened + self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
 
     def spell(self, reply: list[int]) -> list[str]:
         """The text of each token, the stop token too. A character of several tokens appears at its last."""
@@ -68,17 +100,16 @@ class Chat:
 
     def opening(self, text: str, system: str = "") -> list[int]:
         """The ids of a first user message, up to where the reply begins. `system` joins any default system message."""
-        if system:
-            (start, between, ask), default = self._with_system
-            return (
-                start + self.encode(f"{default}\n\n{system}" if default else system) + between + self.encode(text) + ask
-            )
-        return self._start + self.encode(text) + self._first_ask
+        if not system:
+            return self._fill(self._first, [text])
+        pieces, default = self._with_system
+        return self._fill(pieces, [f"{default}\n\n{system}" if default else system, text])
 
     def exchange(self, reply: list[int], observation: str) -> list[int]:
         """The ids that one turn adds to a prompt, up to where the next reply begins."""
-        closed = reply[-1:] == self._between[:1]  # a reply that was cut off lacks its end marker
-        return reply + self._between[closed:] + self.encode(observation) + self._ask
+        after = self._fill(self._later, [observation])
+        replaced = [*after[:1], *self.stop_ids] if self._marked else after[:1]  # by the template's own end marker
+        return reply[:-1] + after if reply and reply[-1] in replaced else reply + after
 
     def prompt(
         self, message: str, turns: list[Turn], history: int | Literal["all"] = "all", system: str = ""
@@ -96,19 +127,33 @@ class Chat:
             prompt += self.exchange(turn.reply, turn.observation)
         return prompt
 
+    def _fill(self, pieces: list[str], texts: list[str]) -> list[int]:
+        """Texts between the template's pieces. They are encoded in one go, since tokens can straddle the joints."""
+        if self._lacks_think:
+            texts = [text.replace("<think>", "<thinking>").replace("</think>", "</thinking>") for text in texts]
+        pairs = list(zip(pieces, [*texts, ""], strict=True))
+        ids = self._encode_with_markers("".join(piece + text for piece, text in pairs))
+        if self._count_markers(ids) == sum(self._count_markers(self._encode_with_markers(piece)) for piece in pieces):
+            return list(ids)
+        # A text spells out a marker, and must stay text.
+        return [token for piece, text in pairs for token in self._encode_with_markers(piece) + self._encode(text)]
+
+    def _count_markers(self, ids: list[int]) -> int:
+        return sum(token in self._markers for token in ids)
+
     @cached_property
-    def _with_system(self) -> tuple[list[list[int]], str]:
+    def _with_system(self) -> tuple[list[str], str]:
         """The template's pieces, and the system message that it writes when it is given none."""
         pieces = []
         with suppress(TemplateError):
             pieces = self._pieces("system", "user")
         require(len(pieces) == 3, "The chat template has no system message. Give --hint_role user.")
-        start, between, plain = map(self._tokenizer.decode, (*pieces[:2], self._start))
+        start, between, plain = *pieces[:2], self._first[0]
         has_default = plain.startswith(start) and plain.endswith(between)
         return pieces, plain[len(start) : len(plain) - len(between)] if has_default else ""
 
-    def _pieces(self, *roles: str) -> list[list[int]]:
+    def _pieces(self, *roles: str) -> list[str]:
         """What the template puts before, between and after messages of these roles."""
         messages = [{"role": role, "content": _MARK} for role in roles]
-        text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        return [self._tokenizer.encode(piece, add_special_tokens=False) for piece in text.split(_MARK)]
+        options = {**self._options, "tokenize": False, "add_generation_prompt": True}
+        return self._tokenizer.apply_chat_template(messages, **options).split(_MARK)

@@ -3,26 +3,29 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
 from common import ranks
+from common.chat import Chat
 from common.settings import TINY_MODELS, Settings, require
 from envs import UsageError
 
 _SHIPPED = Path(__file__).resolve().parent.parent / "lab" / "models"
+_SIZE = r"([\d.]+[mb](?:-a[\d.]+b)?)"  # 135M, 7B or 30B-A3B
 _SHORT_NAMES = {
-    r"qwen2\.5-([\d.]+)b(?:-instruct)?": "Qwen/Qwen2.5-{}B-Instruct",
-    r"qwen3-([\d.]+)b": "Qwen/Qwen3-{}B",
-    r"qwen3-([\d.]+)b-instruct-2507": "Qwen/Qwen3-{}B-Instruct-2507",
-    r"qwen3\.5-([\d.]+)b": "Qwen/Qwen3.5-{}B",
-    r"smollm2-(\d+)m(?:-instruct)?": "HuggingFaceTB/SmolLM2-{}M-Instruct",
+    rf"qwen2\.5-{_SIZE}(?:-instruct)?": "Qwen/Qwen2.5-{}-Instruct",
+    rf"qwen3-{_SIZE}": "Qwen/Qwen3-{}",
+    rf"qwen3-{_SIZE}-instruct(?:-2507)?": "Qwen/Qwen3-{}-Instruct-2507",
+    rf"qwen3-{_SIZE}-thinking(?:-2507)?": "Qwen/Qwen3-{}-Thinking-2507",
+    rf"qwen3\.5-{_SIZE}": "Qwen/Qwen3.5-{}",
+    rf"smollm2-{_SIZE}(?:-instruct)?": "HuggingFaceTB/SmolLM2-{}-Instruct",
 }
 
 
@@ -41,8 +44,8 @@ def resolve(name: str) -> str:
         return str((folder / "model").resolve())
     for pattern, hub_id in _SHORT_NAMES.items():
         if match := re.fullmatch(pattern, name.lower()):
-            ranks.say(f"{name} is {hub_id.format(*match.groups())}.")
-            return hub_id.format(*match.groups())
+            ranks.say(f"{name} is {hub_id.format(match[1].upper())}.")
+            return hub_id.format(match[1].upper())
     require(not folder.exists(), f"{name} is neither a model's folder (config.json) nor a run folder (config.yaml).")
     return name
 
@@ -55,7 +58,7 @@ def shipped_name(model: str) -> str | None:
 def fingerprint(folder: str | Path) -> str:
     """A short hash of the weights in a model's folder."""
     digest = hashlib.sha256()
-    for path in sorted(Path(folder).glob("*.safetensors")):
+    for path in sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("pytorch_model*.bin")):
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)  # in pieces: every rank may be reading a large model
     return digest.hexdigest()[:12]
@@ -88,13 +91,33 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_generation_config(name: str) -> Any:
+    with _loading(name), suppress(OSError):  # the file is optional
+        return GenerationConfig.from_pretrained(name)
+    return GenerationConfig.from_model_config(load_config(name))
+
+
+def load_chat(name: str, cfg: Settings, kind: type[Chat] = Chat) -> Chat:
+    """A model's chat format. Replies also stop where its generation config says."""
+    tokenizer, declared = load_tokenizer(name), load_generation_config(name).eos_token_id
+    stop_ids = [i for i in ([declared] if isinstance(declared, int) else declared or []) if i < len(tokenizer)]
+    return kind(tokenizer, template_kwargs=cfg.chat_template_kwargs, stop_ids=stop_ids)
+
+
 def load_model(name: str, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
     """On the CPU. In the dtype it was saved in, the weights are mapped from the file, which all ranks then share."""
     logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and packed batches have many
+    quantised = f"{name} is quantised, and cannot be trained or score replies. Use its unquantised version."
     with _loading(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+        except Exception:  # each kind of quantisation wants a package or a device of its own
+            require(not getattr(load_config(name), "quantization_config", None), quantised)
+            raise
+    require(not getattr(model, "is_quantized", False), quantised)  # some kinds are dequantised as they load
     require(not report["missing_keys"], f"{name} lacks weights, such as {sorted(report['missing_keys'])[:3]}.")
     return model.requires_grad_(False)
 
@@ -108,15 +131,24 @@ def vocabulary_size(name: str, tokenizer: Any) -> int:
     return min(len(tokenizer), load_config(name).get_text_config().vocab_size)
 
 
-def check_teacher(teacher: str, student: str) -> None:
-    """A teacher scores the student's token ids, so each id must mean the same to both."""
+def shared_vocabulary(teacher: str, student: str) -> int | None:
+    """The student's `vocabulary_size`, if each of its ids means the same to the teacher, which may have more."""
     of_teacher, of_student = load_tokenizer(teacher), load_tokenizer(student)
-    same_size = vocabulary_size(teacher, of_teacher) == vocabulary_size(student, of_student)
+    size = vocabulary_size(student, of_student)
+    same_ids = of_student.get_vocab().items() <= of_teacher.get_vocab().items()
+    return size if same_ids and size <= vocabulary_size(teacher, of_teacher) else None
+
+
+def check_teacher(teacher: str, student: str, template_kwargs: dict[str, Any] | None = None) -> None:
+    """A teacher scores the student's token ids, in the student's prompts."""
     require(
-        same_size and of_teacher.get_vocab() == of_student.get_vocab(),
+        shared_vocabulary(teacher, student),
         f"The tokenizer of the teacher {teacher} differs from that of the student {student}, so its scores would "
         "mean nothing. Choose a teacher from the student's family.",
     )
+    of_teacher, of_student = load_tokenizer(teacher), load_tokenizer(student)
+    if len({Chat(tokenizer, template_kwargs=template_kwargs).thinks for tokenizer in (of_teacher, of_student)}) == 2:
+        ranks.say("Warning: only one of teacher and student thinks before it answers. See --chat_template_kwargs.")
     if of_teacher.eos_token != of_student.eos_token:
         ranks.say(
             f"Warning: the teacher ends its replies with {of_teacher.eos_token} and the student with "

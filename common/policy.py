@@ -8,6 +8,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from transformers import Conv1D, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common import attention, models, ranks
@@ -26,6 +28,7 @@ from common.episodes import Episode, Turn, turns_of
 from common.logits import Prediction, TopK, token_logprobs, top_k
 from common.packing import Batch, pack, pack_here, split_minibatches
 from common.settings import Settings, require
+from envs import UsageError
 
 _REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
 _MOST_SKIPS = 3  # steps in a row that are not finite, which end the run
@@ -38,12 +41,16 @@ class Policy:
         self._cfg, self._dtype = cfg, models.compute_dtype(cfg)
         self.tokenizer = models.load_tokenizer(name)
         self._vocabulary = models.vocabulary_size(name, self.tokenizer)
+        if name != cfg.student:  # a teacher's distributions are renormalised over the ids that the student has
+            with suppress(UsageError):
+                self._vocabulary = models.shared_vocabulary(name, cfg.student) or self._vocabulary
         self.model = models.load_model(name)
         self._prepare()
         self._body = _Body(self.model)
         self._place()
-        # Whether turns that share a prefix compute it once. Otherwise they are padded rows.
-        self.packs_trees: bool = cfg.packing != "rows" and attention.is_plain(self.model) and self._try_tree()
+        self.packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
+        self._check_logprobs(name)
+        self.packs_trees = cfg.packing != "rows" and attention.is_plain(self.model) and self._try_tree()
         require(
             self.packs_trees or cfg.packing != "tree", f"{name} cannot be packed as a tree here. Use --packing auto."
         )
@@ -52,15 +59,15 @@ class Policy:
         """One forward pass: next-token distributions at the reply tokens. `common.logits` makes their logits later."""
         if "attend" in batch.inputs and not self.packs_trees:  # packed as a tree, which this model cannot read
             return self.predict_instead(batch, {turn: turn for turn in batch.turns})
-        with torch.autocast(ranks.DEVICE.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            hidden = self._body(**batch.inputs).flatten(0, 1)[batch.positions]
+        hidden = self._forward(batch)
         head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1)
         return Prediction(
             hidden.to(self._dtype),
             head.weight.to(self._dtype)[: self._vocabulary],
             None if head.bias is None else head.bias[: self._vocabulary].to(self._dtype),
             self._cfg.temperature,
-            scale=(getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1),
+            scale=scale / getattr(config, "logits_scaling", 1),
             cap=getattr(config, "final_logit_softcapping", None),
         )
 
@@ -112,6 +119,10 @@ class Policy:
         gc.collect()  # FSDP's hooks form reference cycles
         torch.cuda.empty_cache()
 
+    def _forward(self, batch: Batch, with_head: bool = False) -> Tensor:
+        with torch.autocast(ranks.DEVICE.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            return self._body(with_head, **batch.inputs).flatten(0, 1)[batch.positions]
+
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""
 
@@ -131,6 +142,24 @@ class Policy:
                 fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=module is not self._body)
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(ranks.DEVICE)
+
+    @torch.no_grad()
+    def _check_logprobs(self, name: str) -> None:
+        """`predict` applies the head by itself, so refuse a model whose own forward pass gives something else."""
+        rope = getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
+        limit = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+        require(  # beyond it, a token's log-probability depends on how long the rest of its batch is
+            self._cfg.max_context <= limit, f"{name} has LongRoPE. Set --max_context to {limit} or less."
+        )
+        (batch,) = pack_here([Turn([1, 2], [3, 4, 5, 6, 7, 8], [])], 100, tree=False)
+        try:
+            logits = self._forward(batch, with_head=True)[:, : self._vocabulary].float() / self._cfg.temperature
+            expected = logits.log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
+            error = float((self.logprobs(batch) - expected).norm() / expected.norm())
+        except (AttributeError, TypeError, ValueError) as cause:
+            raise UsageError(f"The architecture of {name} is not supported: {cause}") from None
+        tolerance = 0.02 if self._dtype == torch.bfloat16 else 1e-4
+        require(not error > tolerance, f"The architecture of {name} is not supported: it has a head of its own kind.")
 
     @torch.no_grad()
     def _try_tree(self) -> bool:
@@ -290,12 +319,16 @@ class Student(Policy):
             plain = models.load_model(self._cfg.student)
             for name, weight in plain.named_parameters():
                 weight.data = weights[name]
-            plain.save_pretrained(folder)
+            generation, plain.generation_config = plain.generation_config, GenerationConfig()
+            plain.save_pretrained(folder)  # it would refuse some generation configs that load
+            stop_ids = models.load_chat(self._cfg.student, self._cfg).stop_ids
+            generation.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
+            generation.to_json_file(folder / "generation_config.json")
             self.tokenizer.save_pretrained(folder)
         ranks.barrier()
 
     def _score_old_policy(self) -> None:
-        """Later steps need their turns scored now, if they take ratios. `logprob_gap`, sampler to trainer, needs two."""
+        """Later steps need their turns scored now, for a ratio. `logprob_gap`, sampler to trainer, needs two."""
         old = self._old
         old.logprobs = _from_all_ranks(old.turns, old.logprobs)
         old.logprobs |= {turn: self._scored[turn] for turn in old.turns if turn in self._scored}
@@ -314,7 +347,8 @@ class Student(Policy):
             from peft import LoraConfig, inject_adapter_in_model
 
             torch.manual_seed(self._cfg.seed)  # all ranks must draw the same adapters
-            inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), self.model)
+            layers = _adaptable_layers(self.model)
+            inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), self.model)
         else:
             self.model.requires_grad_(True)
         self.model.eval()  # no dropout, ever: the trainer must score the distribution that the sampler drew from
@@ -344,8 +378,23 @@ class _Body(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, **inputs: object) -> Tensor:
-        return self.model.base_model(**inputs, use_cache=False).last_hidden_state  # (rows, tokens, width)
+    def forward(self, with_head: bool, **inputs: object) -> Tensor:
+        if with_head:
+            return self.model(**inputs, use_cache=False).logits  # (rows, tokens, vocabulary)
+        decoder = self.model.base_model if self.model.base_model is not self.model else self.model.model  # Llama 4
+        return decoder(**inputs, use_cache=False).last_hidden_state  # (rows, tokens, width)
+
+
+def _adaptable_layers(model: Any) -> list[str]:
+    """All linear layers but the head and routers. Fused experts are no linear layers, so they stay frozen too."""
+    is_mamba = model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+    names = []
+    for name, layer in model.named_modules():
+        special = layer is model.get_output_embeddings() or "Router" in type(layer).__name__
+        bypassed = is_mamba and name.endswith(".out_proj")  # a kernel reads its weight, so peft refuses it
+        if isinstance(layer, nn.Linear | Conv1D) and not special and not bypassed:
+            names.append(name)
+    return names
 
 
 def _by_turn(batch: Batch, values: Tensor) -> dict[Turn, Tensor]:

@@ -66,7 +66,7 @@ class Player:
     ) -> list[list[Episode]]:
         """A group of episodes for each task, with the student's present weights.
 
-        Samples depend on the seed, `key` (usually the update), the task, the episode's index and the turn; not on the rank.
+        Samples depend on the seed, `key` (usually the update), the task, its episode and the turn; not the rank.
         `hint` gives a task's privileged text, or lists one for each task. It is prepended to the task's prompts.
         An episode with an environment error is left out, and so is a group that has no other.
         """
@@ -196,7 +196,7 @@ class Player:
                 action = yield self.pool.call(slot, "expert")
                 if action is None:
                     return None
-                return [*self.chat.encode(self.pool.env.reply(action)), self.chat.end_of_reply], []
+                return self.chat.encode_reply(self.pool.env.reply(action)), []
 
             return self._episode(tasks[number], slot, ask_expert, hint(tasks[number]) if hint else "")
 

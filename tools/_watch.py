@@ -41,7 +41,7 @@ def watched(
         tokenizer = models.load_tokenizer(cfg.student)
         cfg.max_context = min(cfg.max_context, models.context_limit(cfg.student) or cfg.max_context)
         require(cfg.max_new_tokens < cfg.max_context, f"Set --max_new_tokens below the context of {cfg.max_context}.")
-        chat, dtype = ShownChat(tokenizer), models.compute_dtype(cfg)
+        chat, dtype = models.load_chat(cfg.student, cfg, ShownChat), models.compute_dtype(cfg)
         sampler = TransformersSampler(cfg, models.vocabulary_size(cfg.student, tokenizer), chat.stop_ids)
         weights = models.load_model(cfg.student).named_parameters
         player = Player(cfg, chat, pool, sampler, lambda: ((k, w.data.to(ranks.DEVICE, dtype)) for k, w in weights()))

@@ -18,11 +18,10 @@ import torch
 from tqdm import tqdm
 
 from common import models, ranks
-from common.chat import Chat
 from common.episodes import Episode
 from common.policy import Policy, Student
 from common.rollouts import Player
-from common.run import _evaluation, checkpoint, folder, records, stopping
+from common.run import _evaluation, _machine, checkpoint, folder, records, stopping
 from common.run._evaluation import Evaluator, Measures, Stream
 from common.run._logs import Logs, episode_metrics
 from common.sampling import Sampler, TransformersSampler
@@ -33,6 +32,7 @@ from envs.pool import Pool
 
 _State = TypeVar("_State")
 _Item = TypeVar("_Item")
+_NO_FINGERPRINT = "e3b0c44298fc"  # the hash of nothing, which released runs have stored for weights in .bin files
 _SHOW_EVERY = 5  # updates between episodes with the teacher-student log-ratio
 
 
@@ -80,7 +80,7 @@ class Run:
             self._recorded = replace(cfg, student=self._shipped or cfg.student)
             self.start = str(copy) if self._shipped and copy.is_dir() else cfg.student
             self._tokenizer = models.load_tokenizer(self.start)
-            self.chat = Chat(self._tokenizer)
+            self.chat = models.load_chat(self.start, cfg)
             limit = models.context_limit(self.start)
             require(
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
@@ -92,6 +92,12 @@ class Run:
                 f"The tasks of {cfg.env} have changed since {self.folder} began. Restore them, or give another --out.",
             )
             cleanup.enter_context(folder.lock(self.folder))
+            parameters = _machine.count_parameters(self.start)
+            _machine.check_driver(parameters)
+            if self.saved_update() < cfg.updates:
+                _machine.check_disk(self.folder, _machine.disk_bytes(cfg, parameters)[0])
+            cleanup.enter_context(_machine.suitable_threads(parameters))
+            ranks.say(_machine.describe(cfg))
             self._logs = Logs(cfg, self.folder)
             cleanup.callback(self._logs.close)
             self._cleanup = cleanup.pop_all()
@@ -132,9 +138,11 @@ class Run:
     def origin(self) -> str:
         """Names the weights in `start`, the student before the first update. They must be what they were then."""
         present, known = models.identity(self.start), self.remember(_Reference())
-        require(known.digest in (None, present), f"{self.start} has changed since {self.folder} began from it.")
-        known.digest = present
-        return present
+        if known.digest is None:
+            known.digest = present
+        unchanged = known.digest in (present, _NO_FINGERPRINT)
+        require(unchanged, f"{self.start} has changed since {self.folder} began from it.")
+        return known.digest
 
     def reference(self) -> Policy:
         """A frozen copy of the student as it was before the first update."""
@@ -145,7 +153,7 @@ class Run:
         """A rollout worker for an auxiliary model. It uses transformers: a process has room for one vLLM engine."""
         cfg, tokenizer = replace(self.cfg, student=name, **changes), models.load_tokenizer(name)
         cfg.max_context = min(cfg.max_context, models.context_limit(name) or cfg.max_context)
-        chat, dtype = Chat(tokenizer), models.compute_dtype(cfg)
+        chat, dtype = models.load_chat(name, cfg), models.compute_dtype(cfg)
 
         def weights() -> Iterator[tuple[str, torch.Tensor]]:
             return ((key, w.data.to(ranks.DEVICE, dtype)) for key, w in models.load_model(name).named_parameters())

@@ -1,4 +1,4 @@
-"""A pipeline step: a training that must finish before this one starts, such as a teacher's. Its result is kept and reused."""
+"""A training that must finish before this one starts, such as a teacher's. Its result is kept and reused."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common import models, ranks
-from common.run import folder, records, stopping
+from common.run import _machine, folder, records, stopping
 from common.settings import Settings, require
 
 _OF_EVALUATION = ("eval_tasks", "eval_samples", "eval_temperature")  # they do not change the weights
@@ -25,6 +25,8 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)}
     settings |= {"max_env_steps": None} | changes  # that budget is the student's
     decisive = {name: value for name, value in settings.items() if name not in {*folder.FREE_SETTINGS, *_OF_EVALUATION}}
+    if not decisive["chat_template_kwargs"]:  # at its default it is no part of the folder's name
+        del decisive["chat_template_kwargs"]
     if models.shipped_name(settings["student"]):
         decisive["student"] = models.fingerprint(settings["student"])  # it may change with the package
     digest = records.digest([module, decisive])
@@ -35,6 +37,7 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     if ranks.gather((out / "config.yaml").is_file())[0]:  # it was stopped, and must end as it began
         settings |= {name: value for name, value in folder.read_config(out).items() if name in _OF_EVALUATION}
     models.load_model(cfg.student)  # only maps the file: a broken student should not come to light after the stage
+    _check_disk_for_both(cfg, settings, out)
     ranks.say(
         f"An extra stage comes first: {module} trains {settings['student']} for {settings['updates']} updates. "
         f"The result is kept in {out} and reused."
@@ -50,6 +53,17 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     require(finished, f"The stage in {out} ended with status {status}. The same command resumes it.")
     ranks.barrier()
     return out
+
+
+def _check_disk_for_both(cfg: Settings, settings: dict[str, Any], out: Path) -> None:
+    """What the stage keeps must leave room for the student, unless that is stored on another disk."""
+    students_folder = Path(cfg.out or "runs").expanduser()
+    if students_folder.exists() and students_folder.stat().st_dev != Path().stat().st_dev:
+        return
+    stage = Settings(**{setting.name: settings[setting.name] for setting in fields(Settings)})
+    _, kept = _machine.disk_bytes(stage, _machine.count_parameters(stage.student))
+    peak, _ = _machine.disk_bytes(cfg, _machine.count_parameters(cfg.student))
+    _machine.check_disk(out, kept + peak)
 
 
 def _environment() -> dict[str, str]:
