@@ -1,31 +1,29 @@
 """The sampler built on vLLM: one engine a rank, in the trainer's process, asleep while the trainer works."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, core_model_loading
 
 from common import models, ranks
 from common.sampling import Reply
-from common.settings import Settings
+from common.settings import Settings, require
 
-# A CPU serves only to test this code path. It has no compiled kernels and cannot release memory.
-_CPU_OPTIONS = {
-    "enforce_eager": True,
-    "compilation_config": {"custom_ops": ["none"]},
-    "kv_cache_memory_bytes": 2**28,
-    "block_size": 32,
-}
+_CPU_OPTIONS: dict[str, object] = {"kv_cache_memory_bytes": 2**28, "block_size": 32}  # a CPU serves only for tests
+_CPU_OPTIONS |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}  # it has no compiled kernels
 
 
 class VllmSampler:
     """Build it before the trainer: vLLM wants its share of the GPU free when it starts."""
 
     def __init__(self, cfg: Settings, vocabulary: int, stop_ids: list[int]) -> None:
+        config = models.load_config(cfg.student)
+        require(type(config) in MODEL_FOR_CAUSAL_LM_MAPPING, f"{cfg.student} is not a causal language model.")
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over as tensors, in this process
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine talks only to its own process
@@ -33,11 +31,15 @@ class VllmSampler:
         from vllm import LLM, SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
-        self._vocabulary, self._head_rows = vocabulary, models.load_config(cfg.student).get_text_config().vocab_size
+        for module in ("layerwise", "inplace"):
+            logging.getLogger(f"vllm.model_executor.model_loader.reload.{module}").addFilter(_worth_showing)
+        with torch.device("meta"):  # the trainer's model, without its weights
+            self._model = AutoModelForCausalLM.from_config(config)
+        self._vocabulary, self._head_rows = vocabulary, config.get_text_config().vocab_size
         self._llm = LLM(
             cfg.student,
             load_format="dummy",  # every wake pushes the trainer's weights
-            hf_overrides=partial(_with_vocabulary, vocabulary),
+            hf_overrides=partial(_as_trained, self._model, vocabulary),
             dtype=models.compute_dtype(cfg),
             distributed_executor_backend="external_launcher" if ranks.SIZE > 1 else "uni",
             max_model_len=cfg.max_context,
@@ -63,7 +65,7 @@ class VllmSampler:
     def wake(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         torch.cuda.empty_cache()
         self._llm.wake_up(tags=["weights"])
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._trim(weights)})
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._convert(weights)})
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept prefixes that were computed with the old weights.")
         torch.cuda.empty_cache()
@@ -72,8 +74,7 @@ class VllmSampler:
     def submit(self, episode: int, prompt: list[int], temperature: float, seed: int) -> Future[Reply]:
         parameters = self._parameters(temperature=temperature, seed=seed)
         self._llm.llm_engine.add_request(str(episode), {"prompt_token_ids": prompt}, parameters)
-        future = self._futures[str(episode)] = Future()
-        return future
+        return self._futures.setdefault(str(episode), Future())
 
     def step(self) -> bool:
         if not self._futures:
@@ -95,15 +96,24 @@ class VllmSampler:
         self._llm.wake_up()  # shutting down frees the engine's memory, which it must hold for that
         self._llm.llm_engine.engine_core.shutdown()  # this also destroys the trainer's process group
 
-    def _trim(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The engine's embedding and head end where the tokenizer does, so it cannot sample an id without text."""
+    def _convert(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """vLLM reads the names and shapes of a checkpoint, in which experts, for example, are not fused."""
         for name, weight in weights:
-            by_token = weight.shape[:1] == (self._head_rows,) and any(
-                part in name for part in ("embed", "lm_head", "wte")
-            )
-            yield name, weight[: self._vocabulary] if by_token else weight
+            by_token = weight.shape[:1] == (self._head_rows,) and any(p in name for p in ("embed", "lm_head", "wte"))
+            weight = weight[: self._vocabulary] if by_token else weight  # so that no id without text is sampled
+            yield from core_model_loading.revert_weight_conversion(self._model, {name: weight}).items()
 
 
-def _with_vocabulary(size: int, config: Any) -> Any:
-    config.get_text_config().vocab_size = size
+def _as_trained(model: torch.nn.Module, vocabulary: int, config: PreTrainedConfig) -> PreTrainedConfig:
+    """The engine runs the trainer's class, which may be a checkpoint's text model alone, and is never quantised."""
+    config = config if hasattr(model.config, "text_config") else config.get_text_config()
+    config.architectures = [type(model).__name__]
+    config.get_text_config().update({"vocab_size": vocabulary, "quantization_config": None})
+    vars(config).pop("quantization_config", None)  # some models ask only whether it is there
     return config
+
+
+def _worth_showing(log: logging.LogRecord) -> bool:
+    """vLLM only warns of weights that it was not given, and would sample with random ones. Rotary tables need none."""
+    require("not loaded" not in log.msg, f"This student needs --engine transformers. vLLM says: {log.getMessage()}")
+    return not log.getMessage().endswith("RotaryEmbedding: Failed to load weights")

@@ -2,15 +2,23 @@
 
 import importlib.util
 import json
+import logging
 import os
 import shutil
 from functools import cache
+from importlib.metadata import requires, version
 from pathlib import Path
 
 import pytest
-from support import ROOT, VOCABULARY, flags, launch, lines, make_model
+from support import ROOT, SMALL, VOCABULARY, flags, launch, lines, make_model
+from transformers import ViTConfig
+
+from common.settings import Settings
+from common.vllm_sampler import VllmSampler, _worth_showing
+from envs import UsageError
 
 ON_CPU = {"VLLM_TARGET_DEVICE": "cpu", "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/vllm_cpu")])}
+ON_CPU["VLLM_LOGGING_LEVEL"] = "WARNING"  # the job imports vLLM before the sampler does
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"]}
 
 
@@ -21,16 +29,21 @@ def gpu_count():
     return int(launch(["-c", "import torch; print(torch.cuda.device_count())"], env=ON_GPU).split()[0])
 
 
-def check_a_run(settings, tmp_path, ranks, env, tolerance):
-    """Steps are large and all prompts share a long beginning, so stale weights or prefixes would open a wide gap."""
-    if settings["engine"] == "vllm" and not importlib.util.find_spec("vllm"):
+def need_vllm():
+    if not importlib.util.find_spec("vllm"):
         pytest.skip("needs vLLM: see docs/testing.md")
+
+
+def check_a_run(settings, tmp_path, ranks, env, tolerance, more=()):
+    """Steps are large and all prompts share a long beginning, so stale weights or prefixes would open a wide gap."""
+    if settings["engine"] == "vllm":
+        need_vllm()
     student = Path(make_model(tmp_path / "student", tie_word_embeddings=ranks == 2))
     (student / "generation_config.json").write_text(
         json.dumps({"do_sample": True, "top_k": 1, "repetition_penalty": 2.0})
     )
     settings |= {"student": student, "updates": 3, "lr": 5e-3, "temperature": 0.6, "eval_every": 1, "eval_tasks": 3}
-    output = launch([ROOT / "tests/vllm_job.py", *flags(**settings)], ranks, env=env)
+    output = launch([ROOT / "tests/vllm_job.py", *more, *flags(**settings)], ranks, env=env)
     assert "Traceback" not in output and "CUDA Error" not in output
 
     metrics = lines(Path(settings["out"], "metrics.jsonl"))
@@ -41,28 +54,57 @@ def check_a_run(settings, tmp_path, ranks, env, tolerance):
     assert len({str(episode) for episode in first}) == 8 and first != other
     assert first == again or settings["precision"] == "bf16"
     assert max(token for episode in first + other for reply in episode for token in reply) < VOCABULARY
+    return output
+
+
+@pytest.fixture(scope="module")
+def folder(teacher, tmp_path_factory):
+    """What one process without torchrun leaves, after a checked run and an engine for each other model."""
+    folder = tmp_path_factory.mktemp("vllm")
+    settings = SMALL | {"teacher": teacher, "teacher_score": 1.0, "out": folder / "run", "engine": "vllm"}
+    (folder / "output.txt").write_text(check_a_run(settings, folder, 0, ON_CPU, 1e-3, [f"--more={folder}"]))
+    return folder
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(("ranks", "lora_rank"), [(0, 0), (1, 4), (2, 0), (2, 4)])
+def test_torch_is_the_one_that_vllm_pins():
+    need_vllm()
+    for package in ("torch", "torchvision"):
+        assert f"{package}=={version(package).partition('+')[0]}" in requires("vllm"), "see tests/vllm_cpu/install.sh"
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(("ranks", "lora_rank"), [(1, 4), (2, 0), (2, 4)])
 def test_vllm_on_the_cpu_plays_the_trainers_policy(settings, tmp_path, ranks, lora_rank):
     check_a_run(settings | {"engine": "vllm", "lora_rank": lora_rank}, tmp_path, ranks, ON_CPU, 1e-3)
 
 
 @pytest.mark.vllm
-def test_vllm_loads_the_shipped_model(tmp_path):
-    if not importlib.util.find_spec("vllm"):
-        pytest.skip("needs vLLM: see docs/testing.md")
-    short = {
-        "engine": "vllm",
-        "updates": 2,
-        "tasks_per_update": 1,
-        "eval_tasks": 0,
-        "max_context": 256,
-        "out": tmp_path,
-    }
-    launch(["-m", "baselines.grpo", *flags(**short)], env=ON_CPU)
-    assert all(line["logprob_gap"] < 1e-3 and line["valid_actions"] > 0.5 for line in lines(tmp_path / "metrics.jsonl"))
+def test_vllm_loads_the_shipped_model(folder):
+    metrics = lines(folder / "shipped/metrics.jsonl")
+    assert len(metrics) == 2 and all(line["logprob_gap"] < 1e-3 and line["valid_actions"] > 0.5 for line in metrics)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_moe", "mixtral", "quantised"])
+def test_every_weight_reaches_vllm_or_the_student_is_refused(folder, kind):
+    seen = json.loads((folder / f"{kind}.json").read_text())
+    assert seen["gap"] < 1e-4
+    assert "layers.1.input_layernorm.weight" in seen["refusal"] and "--engine transformers" in seen["refusal"]
+
+
+@pytest.mark.vllm
+def test_only_the_warning_about_rotary_tables_is_hidden(folder):
+    output = (folder / "output.txt").read_text()
+    assert "RotaryEmbedding" not in output and "RMSNorm: Failed to load weights" in output
+    for layer, shown in [("Llama3RotaryEmbedding", False), ("VocabParallelEmbedding", True)]:
+        assert _worth_showing(logging.makeLogRecord({"msg": "%s: Failed to load weights", "args": (layer,)})) == shown
+
+
+def test_a_model_of_another_kind_is_refused_by_name(tmp_path):
+    ViTConfig().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="is not a causal language model"):
+        VllmSampler(Settings(student=str(tmp_path)), VOCABULARY, [])
 
 
 @pytest.mark.gpu

@@ -1,14 +1,31 @@
-"""What test_vllm.py runs in processes of their own, since a process can hold only one engine: gats.py, watched."""
+"""What test_vllm.py runs in processes of their own, since an engine changes its process for good: gats.py, watched.
 
+With `--more=FOLDER` first, it goes on to the shipped model and to other kinds of checkpoint: importing vLLM is slow.
+"""
+
+import gc
 import json
+import os
+import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from safetensors.torch import load_file, save_file
+from support import END, VOCABULARY, flags, make_model, make_tokenizer, naive_logprobs
+from transformers import AutoConfig, AutoModelForImageTextToText
+
 import gats
+from baselines import grpo
 from common import ranks
-from common.episodes import turns_of
+from common.episodes import Turn, turns_of
+from common.policy import Student
 from common.rollouts import Player
-from common.run import main
+from common.run import main, parse
+from common.settings import Settings
+from common.vllm_sampler import VllmSampler
+from envs import UsageError
 
 roll_out = Player.play
 
@@ -26,6 +43,82 @@ def watched(player, tasks, group_size, key, *rest):
     return groups
 
 
+def with_a_vision_tower(folder):
+    """As Qwen3.5 is published, but with full attention in every layer: the other kind has no stand-in."""
+    text = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "vocab_size": 288}
+    text |= {"initializer_range": 0.15, "eos_token_id": END}
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
+def quantised(folder):
+    """Blocks of fp8 with scales, which transformers multiplies out as it loads them."""
+    make_model(folder)
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[name] = (weights[name] * 4).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = torch.full([size // 32 for size in weights[name].shape], 0.25)
+    save_file(weights, folder / "model.safetensors")
+    method = {"quant_method": "fp8", "weight_block_size": [32, 32], "dequantize": True}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": method}))
+
+
+CHECKPOINTS = {
+    "qwen3_5": with_a_vision_tower,
+    "qwen3_moe": lambda f: make_model(f, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
+    "mixtral": lambda folder: make_model(folder, "mixtral", num_local_experts=4),
+    "quantised": quantised,
+}
+
+
+def push_and_sample(folder):
+    """The largest gap between the engine's log-probabilities and the trainer's, and its answer to a missing weight."""
+    cfg = Settings(student=str(folder), max_context=64, max_new_tokens=8, precision="fp32", packing="rows")
+    with closing(VllmSampler(cfg, VOCABULARY, [])) as sampler:
+        student, prompt = Student(cfg), list(range(40))
+        sampler.wake(student.weights())
+        future = sampler.submit(0, prompt, 1.0, 0)
+        while sampler.step():
+            pass
+        reply, logprobs = future.result()
+        expected = naive_logprobs(student.model, Turn(prompt, reply, []))
+        seen = {"gap": (expected - torch.tensor(logprobs)).abs().max().item(), "refusal": ""}
+        sampler.sleep()
+        try:
+            sampler.wake((name, weight) for name, weight in student.weights() if "1.input_layernorm" not in name)
+        except UsageError as error:
+            seen["refusal"] = str(error)
+    return seen
+
+
+def more(folder):
+    short = {"engine": "vllm", "updates": 2, "tasks_per_update": 1, "eval_tasks": 0, "max_context": 256}
+    grpo.train(parse(grpo.Config, grpo.LAPTOP, flags(**short, out=folder / "shipped")))
+    for name, make in CHECKPOINTS.items():
+        make(folder / name)
+        (folder / f"{name}.json").write_text(json.dumps(push_and_sample(folder / name)))
+
+
+def save_time():
+    """vLLM imports itself again in a new process for each architecture, and each engine collects garbage often."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+    gc.collect = lambda *_: 0
+
+
 if __name__ == "__main__":
+    if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+        save_time()
+    folder = Path(sys.argv.pop(1).removeprefix("--more=")) if sys.argv[1].startswith("--more=") else None
     Player.play = watched
     main(gats.train, gats.Config, gats.LAPTOP)
+    Player.play = roll_out
+    if folder:
+        more(folder)

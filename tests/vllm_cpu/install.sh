@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
-# Adds vLLM's official wheel to .venv without the gigabytes that only a GPU uses, and keeps the torch that is there.
+# Builds .venv/vllm, which holds vLLM's official wheel and the torch that it pins, as `pip install ".[vllm]"` would.
+# Then: .venv/vllm/bin/python -m pytest -m vllm tests/test_vllm.py
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-source .venv/bin/activate
+PATH=$PWD/.venv/bin:$PATH
+command -v uv > /dev/null || pip install --quiet uv
 
-pip install --quiet uv
-uv pip install --quiet --no-deps "$(grep -o 'vllm==[0-9.]*' pyproject.toml)"
-python -c 'from importlib.metadata import requires; print(*requires("vllm"), sep="\n")' |
-    grep -viE 'extra ==|^(torch|nvidia-|nvtx|pynvvideocodec|flashinfer|tilelang|fastsafetensors|instanttensor|quack|tokenspeed|humming)' |
-    uv pip install --quiet --requirements - "torch==$(python -c 'from importlib.metadata import version; print(version("torch"))')"
+# Left out, since only GPUs, sound and video use them. Torch's own CUDA libraries stay: it loads them at import.
+unused=(triton flashinfer-python tilelang nvidia-cudnn-frontend nvidia-cutlass-dsl quack-kernels tokenspeed-mla)
+unused+=(humming-kernels fastsafetensors instanttensor nvtx pynvvideocodec torchcodec torchaudio)
+
+uv venv --quiet --allow-existing --python python3 .venv/vllm
+uv pip install --quiet --python .venv/vllm --excludes <(printf '%s\n' "${unused[@]}") \
+    --requirements pyproject.toml --extra vllm --extra lora pytest

@@ -5,9 +5,11 @@ weight loaders and the logit processing stay vLLM's own.
 """
 
 import itertools
+import os
 import sys
 
 sys.modules["triton"] = None  # where it is installed, vLLM takes its GPU kernels even on a CPU
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or vLLM spends most of a minute compiling one small function
 
 import torch  # noqa: E402
 
@@ -36,6 +38,12 @@ def attend(query, key_cache, value_cache, output, query_starts, lengths, scale, 
         output[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
+def mix_experts(output, states, gate_up, down, gate_up_bias, down_bias, shares, chosen, unweighted, activation, *_):
+    assert activation == "silu" and gate_up_bias is None and not unweighted, "only plain SwiGLU experts have a stand-in"
+    gate, up = torch.einsum("td,tkid->tki", states, gate_up[chosen]).chunk(2, -1)
+    output[:] = torch.einsum("tki,tkdi->td", shares[..., None] * torch.nn.functional.silu(gate) * up, down[chosen])
+
+
 def draw(logits, seeds):
     waits = [
         torch.empty(logits.shape[1]).exponential_(generator=torch.Generator().manual_seed(s)) for s in seeds.tolist()
@@ -47,6 +55,8 @@ for name, kernel in {
     "compute_slot_mapping_kernel_impl": map_slots,
     "cpu_attn_reshape_and_cache": store,
     "cpu_attention_with_kv_cache": attend,
+    "cpu_fused_moe": mix_experts,
+    "prepack_moe_weight": lambda weight, packed, _: packed.copy_(weight),
     "fused_gumbel_argmax": draw,
     "greedy_argmax": lambda logits: logits.argmax(-1),
     "get_scheduler_metadata": lambda *_: None,
