@@ -1,5 +1,6 @@
 """`python -m bench.gpu`: the training pass against one padded row a turn with full logits. It downloads nothing.
 
+The timed episodes have other lengths than the warm-up's, as in training, so any cost of a new tensor shape counts.
 Without a GPU it runs a small model on the CPU, which shows only that it works.
 """
 
@@ -22,6 +23,7 @@ from common.settings import Settings
 
 _ON_GPU = ranks.DEVICE.type == "cuda"
 _EPISODES = 2, 8, 20  # tasks, group size, turns
+_CPU_EPISODES = 1, 2, 10
 
 
 def _padded_pass(student: Student, cfg: Settings, episodes: list[Episode]) -> None:
@@ -46,19 +48,21 @@ def _compare(size: str, lora_rank: int, vocabulary: int | None, peak_flops: floa
         synthetic.save_model(folder, config)
         student = Student(cfg := Settings(student=folder, lora_rank=lora_rank, minibatch_turns=10_000))
         weights = sum(weight.nbytes for weight in student.model.parameters())
-        for history in (None, 2):
-            episodes = synthetic.episodes(*(_EPISODES if _ON_GPU else (1, 2, 10)), history)
+        shape = _EPISODES if _ON_GPU else _CPU_EPISODES
+        for history, seed in [(None, 0), (2, 2)]:  # no two sets of episodes share a seed
+            warm_up = synthetic.episodes(*shape, history, seed=seed)
+            episodes = synthetic.episodes(*shape, history, seed=seed + 1)
             tokens = sum(map(len, synthetic.distinct_spans(episodes)))
             flops = synthetic.training_flops(config, episodes, lora=lora_rank > 0)
             ours = "ours" if student.packs_trees else "ours, not as a tree"
             passes = {
-                "padded rows": partial(_padded_pass, student, cfg, episodes),
-                ours: partial(synthetic.training_pass, student, episodes),
+                "padded rows": partial(_padded_pass, student, cfg),
+                ours: partial(synthetic.training_pass, student),
             }
             times, norms = [], []
             for name, work in passes.items():
                 student.optimizer.zero_grad()
-                seconds, peak = synthetic.measure(work)
+                seconds, peak = synthetic.measure(partial(work, episodes), warm_up=partial(work, warm_up))
                 times.append(seconds)
                 norms.append(torch.stack([w.grad.norm() for w in student.parameters.values() if w.grad is not None]))
                 use = f"{flops / seconds / peak_flops:.1%}" if _ON_GPU else ""

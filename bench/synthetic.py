@@ -45,9 +45,9 @@ def save_model(folder: str, config: Any) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages }}").save_pretrained(folder)
 
 
-def episodes(tasks: int, group_size: int, turns: int, history: int | None = None) -> list[Episode]:
+def episodes(tasks: int, group_size: int, turns: int, history: int | None = None, *, seed: int = 0) -> list[Episode]:
     """Like ALFWorld's: about 450 tokens at first, 50 in a reply and 60 in an observation. `None` keeps all turns."""
-    rng, made = random.Random(0), []
+    rng, made = random.Random(seed), []
 
     def tokens(mean: int) -> list[int]:
         return rng.choices(range(1000), k=rng.randint(mean // 2, mean * 3 // 2))
@@ -95,18 +95,22 @@ def training_pass(student: Student, played: list[Episode]) -> None:
             student.backward(batch.token_mean(-student.logprobs(batch)))
 
 
-def measure(work: Callable[[], Any]) -> tuple[float, int]:
-    """Seconds, and the most bytes of tensors held beyond those at the start. The run for memory is the warm-up."""
+def measure(work: Callable[[], Any], *, warm_up: Callable[[], Any] | None = None) -> tuple[float, int]:
+    """Seconds of `work`, and the most bytes of tensors that its warm-up held beyond those at the start.
+
+    By default `work` warms itself up, which hides any cost of meeting a tensor shape for the first time.
+    """
+    warm_up = warm_up or work
     if ranks.DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        work()
+        warm_up()
         peak = torch.cuda.max_memory_allocated() - before
         torch.cuda.synchronize()
     else:
         outside = _disable_current_modes()(attention.causal_lower_right)  # no dispatch mode can make its subclass
         with patch.object(attention, "causal_lower_right", outside), _TensorBytes() as tensors:
-            work()
+            warm_up()
         peak = tensors.peak
     started = time.perf_counter()
     work()

@@ -3,10 +3,10 @@
 Both the packed training pass and the transformers sampler use it, by passing `attend=` to the model.
 """
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ _SPARSE = 1.4  # a lone call reads its keys where they lie, if that means at mos
 LONG = int(_CALL_COST**0.5)  # two sequences with this many tokens of their own never share a call
 
 
-def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
+def along_paths(new_lengths: list[int], paths: Sequence[Sequence[int]]) -> Attend:
     """Causal attention within each of many sequences, so the cost does not grow with the square of their sum.
 
     The keys and values of sequence i lie at `paths[i]`. The queries are those of its last `new_lengths[i]` tokens,
@@ -38,11 +38,11 @@ def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
     Slots that are on no path must hold finite numbers.
     """
     blocks = _blocks(new_lengths, paths)
-    end = max(blocks[0].slots) + 1
+    end = int(np.max(blocks[0].slots)) + 1
     in_place = len(blocks) == 1 and len(paths) > 1 and end <= _SPARSE * len(blocks[0].slots)
     if in_place:  # masking a few more keys costs less than copying the others
-        blocks[0].slots, blocks[0].paths = list(range(end)), paths
-    slots = _flat([block.slots for block in blocks]).to(ranks.DEVICE)
+        blocks[0].slots, blocks[0].paths = array("I", range(end)), list(paths)
+    slots = torch.from_numpy(np.concatenate([block.slots for block in blocks])).to(ranks.DEVICE, torch.long)
     queries, keys = [block.queries for block in blocks], [len(block.slots) for block in blocks]
     mask = cache(_mask)  # one serves all layers
 
@@ -74,13 +74,13 @@ def along_paths(new_lengths: list[int], paths: list[list[int]]) -> Attend:
 class _Block:
     """Sequences that are attended to in one call."""
 
-    slots: list[int] = field(default_factory=list)  # of its keys, with those that neighbours share listed once
-    paths: list[list[int]] = field(default_factory=list)  # each sequence, as indices into `slots`
+    slots: "array[int]" = field(default_factory=lambda: array("I"))  # of its keys; shared ones are listed once
+    paths: list[Sequence[int]] = field(default_factory=list)  # each sequence, as indices into `slots`
     new_lengths: list[int] = field(default_factory=list)
     queries: int = 0
 
 
-def _blocks(new_lengths: list[int], paths: list[list[int]]) -> list[_Block]:
+def _blocks(new_lengths: list[int], paths: Sequence[Sequence[int]]) -> list[_Block]:
     blocks: list[_Block] = []
     for new, path, before in zip(new_lengths, paths, [[], *paths], strict=False):
         shared, block = shared_length(before, path), blocks[-1] if blocks else _Block()
@@ -89,8 +89,8 @@ def _blocks(new_lengths: list[int], paths: list[list[int]]) -> list[_Block]:
             blocks.append(block := _Block())
             shared = 0
         own = range(len(block.slots), len(block.slots) + len(path) - shared)
-        block.paths.append([*(block.paths[-1][:shared] if shared else []), *own])
-        block.slots += path[shared:]
+        block.paths.append([*block.paths[-1][:shared], *own] if shared else own)
+        block.slots += array("I", path[shared:])
         block.new_lengths.append(new)
         block.queries += new
     return blocks
@@ -105,10 +105,6 @@ def _mask(block: _Block, repeats: int, dtype: torch.dtype) -> Tensor:
     query_depth = np.arange(block.queries) + np.repeat(lengths - new.cumsum(), new)
     hidden = torch.from_numpy(np.repeat(depth, new, 0) > query_depth[:, None]).to(ranks.DEVICE)
     return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf).repeat(repeats, 1)
-
-
-def _flat(lists: list[list[int]]) -> Tensor:
-    return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64))
 
 
 def is_plain(model: PreTrainedModel) -> bool:

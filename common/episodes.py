@@ -1,10 +1,12 @@
-"""What a rollout leaves behind, and the metrics that describe a list of them."""
+"""What a rollout leaves behind."""
 
-import math
-from bisect import bisect_left
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
+
+from common import _released
 
 
 @dataclass(eq=False)  # compared by identity, so that a method can keep its own dict[Turn, value]
@@ -17,6 +19,19 @@ class Turn:
     valid: bool = True
     cut_off: bool = False  # the reply reached --max_new_tokens without stopping
     mistake: bool | None = None  # by the environment's rule, if it has one
+
+    def ids(self, name: str) -> "array[int]":
+        """`prompt` or `reply`, to read. Every rank gets all turns, so they travel as arrays and stay so until used."""
+        return array("I", vars(self)[name]) if name in vars(self) else vars(self)[f"_{name}"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        others = {name: value for name, value in vars(self).items() if name not in ("prompt", "reply")}
+        return others | {"_prompt": self.ids("prompt"), "_reply": self.ids("reply")}
+
+    def __getattr__(self, name: str) -> list[int]:  # called only for a missing attribute: make its list, once
+        if name in ("prompt", "reply"):
+            setattr(self, name, self.ids(name).tolist())
+        return object.__getattribute__(self, name)
 
 
 @dataclass(eq=False)
@@ -51,33 +66,17 @@ def turns_of(episodes: list[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
-    """The length of the longest common prefix."""
-    return bisect_left(range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1])
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the longest common prefix of two sequences of one type, by bisection."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
 
 
 def success_rate(episodes: list[Episode]) -> float:
     return fmean([episode.success for episode in without_faults(episodes)] or [0])
 
 
-def summarize(episodes: list[Episode]) -> dict[str, Any]:
-    turns = turns_of(episodes := without_faults(episodes))
-    count = max(len(turns), 1)
-    scored = any(episode.score is not None for episode in episodes)
-    return {
-        "success": success_rate(episodes) if episodes else None,
-        **({"score": fmean(episode.score or 0 for episode in episodes)} if scored else {}),
-        "env_steps": len(turns),
-        "valid_actions": sum(turn.valid for turn in turns) / count,
-        "reply_length": sum(len(turn.reply) for turn in turns) / count,
-        "cut_off_replies": sum(turn.cut_off for turn in turns) / count,
-        "context_overflows": sum(episode.ending == "context_limit" for episode in episodes),
-    }
-
-
-def wilson_interval(rate: float, count: int) -> list[float]:
-    """The 95% interval of a success rate."""
-    z_squared = 1.96**2
-    centre = rate + z_squared / (2 * count)
-    radius = math.sqrt(z_squared * (rate * (1 - rate) / count + z_squared / (4 * count**2)))
-    return [min(max((centre + sign * radius) / (1 + z_squared / count), 0.0), 1.0) for sign in (-1, 1)]
+__getattr__ = _released.moved_from(__name__)

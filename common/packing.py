@@ -5,11 +5,13 @@ window gives a row a turn. Rows are then padded side by side, or packed as a *tr
 """
 
 import math
+from array import array
 from bisect import bisect_left
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,8 +46,9 @@ class Batch:
 
 @dataclass
 class _Row:
-    tokens: list[int]
+    tokens: "array[int]"  # every rank sorts and compares all rows, which is slow with lists
     turns: list[Turn]
+    shared: int = 0  # how many tokens it has in common with the row before it, in sorted order
 
 
 def split_minibatches(episodes: list[Episode], minibatch_turns: int) -> list[list[Episode]]:
@@ -65,25 +68,25 @@ def pack(
     collective under FSDP. `episode_mean` divides by `votes`, the loss normaliser (default: the number of episodes).
     The turns in `skip` are left out, but every mean still counts them, as zeros.
     """
+    lengths = {turn: len(turn.ids("reply")) for turn in turns_of(episodes)}
     weights: dict[Turn, float] = {}
     nonempty = [episode for episode in episodes if episode.turns]
     for episode in nonempty:
-        tokens = sum(len(turn.reply) for turn in episode.turns)
+        tokens = sum(lengths[turn] for turn in episode.turns)
         weights |= dict.fromkeys(episode.turns, 1 / (tokens * (votes or len(nonempty))))
-    total_tokens = max(sum(len(turn.reply) for turn in weights), 1)
 
     rows = _merge([turn for turn in turns_of(episodes) if turn not in skip])
-    costs = [len(row.tokens) - shared for row, shared in zip(rows, _shared_lengths(rows, tree), strict=True)]
+    costs = [len(row.tokens) - (row.shared if tree else 0) for row in rows]
     plans = [(_fill_trees if tree else _fill_rows)(rows[part], max_tokens) for part in _even_parts(costs, ranks.SIZE)]
     own = plans[ranks.RANK]
-    own += [[_Row([0], [])]] * (max(1, *map(len, plans)) - len(own))
-    return [_batch(rows, tree, weights, total_tokens) for rows in own]
+    own += [[_Row(array("I", [0]), [])]] * (max(1, *map(len, plans)) - len(own))
+    return [_batch(rows, tree, weights, max(sum(lengths.values()), 1)) for rows in own]
 
 
 def pack_here(turns: list[Turn], max_tokens: int, tree: bool) -> list[Batch]:
     """Micro-batches of turns that this rank alone holds. All ranks must call it, and get equally many."""
     own = (_fill_trees if tree else _fill_rows)(_merge(turns), max_tokens)
-    own += [[_Row([0], [])]] * (max(1, *ranks.gather(len(own))) - len(own))
+    own += [[_Row(array("I", [0]), [])]] * (max(1, *ranks.gather(len(own))) - len(own))
     return [_batch(rows, tree, dict.fromkeys(turns, 0.0), 1) for rows in own]
 
 
@@ -97,18 +100,15 @@ def _even_parts(sizes: list[int], count: int) -> list[slice]:
 def _merge(turns: list[Turn]) -> list[_Row]:
     """Sorting puts each sequence just before one that extends it, and next to those that share most with it."""
     rows: list[_Row] = []
-    for tokens, turn in sorted(((turn.prompt + turn.reply[:-1], turn) for turn in turns), key=lambda pair: pair[0]):
-        if rows and tokens[: len(rows[-1].tokens)] == rows[-1].tokens:
+    sequences = [turn.ids("prompt") + turn.ids("reply")[:-1] for turn in turns]
+    for tokens, turn in sorted(zip(sequences, turns, strict=True), key=lambda pair: pair[0]):
+        shared = shared_length(rows[-1].tokens, tokens) if rows else 0
+        if rows and shared == len(rows[-1].tokens):
             rows[-1].tokens = tokens
             rows[-1].turns.append(turn)
         else:
-            rows.append(_Row(tokens, [turn]))
+            rows.append(_Row(tokens, [turn], shared))
     return rows
-
-
-def _shared_lengths(rows: list[_Row], tree: bool) -> list[int]:
-    """How many tokens each row takes over from the one before."""
-    return [shared_length(before.tokens, row.tokens) if tree else 0 for before, row in pairwise([_Row([], []), *rows])]
 
 
 def _fill_rows(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
@@ -122,7 +122,7 @@ def _fill_rows(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
 
 def _fill_trees(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
     """A prefix that spans two packs is computed twice, so a pack that is half full ends where least is shared."""
-    shared = [*_shared_lengths(rows, tree=True), 0]
+    shared = [row.shared for row in rows] + [0]
     packs, start = [], 0
     while start < len(rows):
         best, half_full, used = start, False, shared[start]
@@ -141,35 +141,31 @@ def _batch(rows: list[_Row], tree: bool, weights: dict[Turn, float], total_token
     inputs, paths = _as_tree(rows) if tree else _as_rows(rows)  # paths[r][i]: where token i of row r lies
     turns, positions = [], []
     for row, path in zip(rows, paths, strict=True):
-        for turn in row.turns:
-            turns.append(turn)
-            positions += path[len(turn.prompt) - 1 : len(turn.prompt) + len(turn.reply) - 1]
-    targets = _ids([token for turn in turns for token in turn.reply])
-    episode_weights = torch.tensor([weights[turn] for turn in turns for _ in turn.reply], device=ranks.DEVICE)
-    return Batch(turns, targets, inputs, _ids(positions), episode_weights, total_tokens)
+        turns += row.turns
+        positions += [path[len(turn.ids("prompt")) - 1 :][: len(turn.reply)] for turn in row.turns]
+    targets = _join([turn.reply for turn in turns])
+    per_token = np.repeat([weights[turn] for turn in turns], [len(turn.reply) for turn in turns]).astype(np.float32)
+    return Batch(turns, targets, inputs, _join(positions), torch.tensor(per_token, device=ranks.DEVICE), total_tokens)
 
 
-def _as_rows(rows: list[_Row]) -> tuple[dict[str, object], list[list[int]]]:
+def _as_rows(rows: list[_Row]) -> tuple[dict[str, object], Sequence[Sequence[int]]]:
     width = max(len(row.tokens) for row in rows)
     # Padding goes on the right, where a causal model cannot see it, so there is no mask and no pad id to get wrong.
-    padded = [row.tokens + [0] * (width - len(row.tokens)) for row in rows]
-    return {"input_ids": _ids(padded)}, [list(range(r * width, (r + 1) * width)) for r in range(len(rows))]
+    padded = _join([row.tokens + array("I", [0]) * (width - len(row.tokens)) for row in rows]).view(len(rows), width)
+    return {"input_ids": padded}, [range(r * width, (r + 1) * width) for r in range(len(rows))]
 
 
-def _as_tree(rows: list[_Row]) -> tuple[dict[str, object], list[list[int]]]:
-    tokens: list[int] = []
-    depths: list[int] = []
-    paths: list[list[int]] = []
-    own_lengths = []
-    for row, shared in zip(rows, _shared_lengths(rows, tree=True), strict=True):
-        own = row.tokens[shared:]
-        paths.append((paths[-1][:shared] if paths else []) + list(range(len(tokens), len(tokens) + len(own))))
-        tokens += own
-        depths += range(shared, len(row.tokens))
-        own_lengths.append(len(own))
-    attend = attention.along_paths(own_lengths, paths)
-    return {"input_ids": _ids([tokens]), "position_ids": _ids([depths]), "attend": attend}, paths
+def _as_tree(rows: list[_Row]) -> tuple[dict[str, object], Sequence[Sequence[int]]]:
+    tokens, depths = array("I"), []
+    paths: list[array[int]] = []
+    for row in rows:
+        inherited = paths[-1][: row.shared] if paths else array("I")
+        depths.append(np.arange(len(inherited), len(row.tokens)))
+        paths.append(inherited + array("I", np.arange(len(tokens), len(tokens) + len(depths[-1]), dtype="I").tobytes()))
+        tokens += row.tokens[len(inherited) :]
+    attend = attention.along_paths(list(map(len, depths)), paths)
+    return {"input_ids": _join([tokens])[None], "position_ids": _join(depths)[None], "attend": attend}, paths
 
 
-def _ids(values: list[int] | list[list[int]]) -> Tensor:
-    return torch.tensor(values, dtype=torch.long, device=ranks.DEVICE)
+def _join(pieces: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
+    return torch.tensor(np.concatenate(pieces) if pieces else [], dtype=torch.long, device=ranks.DEVICE)

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import Conv1D, GenerationConfig
+from transformers import Conv1D
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from common import attention, models, ranks
+from common import _released, attention, models, ranks
 from common._interrupts import RunFault
 from common.episodes import Episode, Turn, turns_of
 from common.logits import Prediction, TopK, token_logprobs, top_k
@@ -314,18 +314,7 @@ class Student(Policy):
 
     def save(self, folder: Path) -> None:
         """As an ordinary Hugging Face folder, with exactly the weights that the sampler is given."""
-        weights = {name: weight.cpu() for name, weight in self.weights() if ranks.RANK == 0}
-        if ranks.RANK == 0:
-            plain = models.load_model(self._cfg.student)
-            for name, weight in plain.named_parameters():
-                weight.data = weights[name]
-            generation, plain.generation_config = plain.generation_config, GenerationConfig()
-            plain.save_pretrained(folder)  # it would refuse some generation configs that load
-            stop_ids = models.load_chat(self._cfg.student, self._cfg).stop_ids
-            generation.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
-            generation.to_json_file(folder / "generation_config.json")
-            self.tokenizer.save_pretrained(folder)
-        ranks.barrier()
+        _released.save_model(self, self._cfg, folder)  # the core writes no file: see run/checkpoint.py
 
     def _score_old_policy(self) -> None:
         """Later steps need their turns scored now, for a ratio. `logprob_gap`, sampler to trainer, needs two."""
@@ -402,8 +391,8 @@ def _by_turn(batch: Batch, values: Tensor) -> dict[Turn, Tensor]:
 
 
 def _from_all_ranks(turns: list[Turn], own: dict[Turn, Tensor]) -> dict[Turn, Tensor]:
-    parts = ranks.gather({i: own[turn].tolist() for i, turn in enumerate(turns) if turn in own})
-    return {turns[i]: torch.tensor(values) for part in parts for i, values in part.items()}
+    parts = ranks.gather({i: own[turn].float().numpy() for i, turn in enumerate(turns) if turn in own})
+    return {turns[i]: torch.from_numpy(values) for part in parts for i, values in part.items()}
 
 
 def _whole(tensor: Tensor) -> Tensor:

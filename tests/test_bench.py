@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from bench import gpu, scaling, synthetic
+from bench import gpu, host, scaling, synthetic
 from common.episodes import Episode, Turn, turns_of
 from common.policy import Student
 from common.settings import Settings
@@ -51,6 +51,27 @@ def test_the_padded_baseline_does_the_same_job(tmp_path):
     synthetic.training_pass(student, episodes)
     ours = torch.cat([weight.grad.flatten() for weight in student.parameters.values()])
     assert (ours - padded).norm() < 1e-5 * padded.norm()
+
+
+def test_the_gpu_benchmark_times_lengths_that_it_has_not_seen(monkeypatch):
+    seen = []
+
+    def training_pass(student, episodes):
+        seen.append(tuple(len(turn.prompt + turn.reply) for turn in turns_of(episodes)))
+        for weight in student.parameters.values():
+            weight.grad = torch.ones_like(weight)
+
+    monkeypatch.setitem(synthetic.SHAPES, "small", (8, 8, 1, 2, 1))
+    monkeypatch.setattr(gpu, "_padded_pass", lambda student, cfg, episodes: training_pass(student, episodes))
+    monkeypatch.setattr(synthetic, "training_pass", training_pass)
+    gpu._compare("small", 0, 1000, 1.0)
+    assert seen[0:2] == seen[2:4] and seen[4:6] == seen[6:8]  # both passes get the same warm-up and the same episodes
+    assert len(seen) == 8 and len(set(seen)) == 4
+
+
+def test_the_host_benchmark_runs(student, capsys):
+    host._main(tasks=8, turns=1, model=student)
+    assert capsys.readouterr().out.count("\n") == 8
 
 
 def test_the_scaling_benchmark_runs():

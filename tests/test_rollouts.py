@@ -8,10 +8,11 @@ import torch
 from support import END, PARITY, SMALL, VOCABULARY, make_model, make_tokenizer, naive_logprobs, plain_model
 
 from common.chat import Chat
-from common.episodes import flatten, summarize, turns_of
+from common.episodes import flatten, turns_of
 from common.packing import pack
 from common.rollouts import Player
 from common.run import Run
+from common.run.metrics import summarize
 from common.sampling import _draw
 from common.settings import Settings
 from envs.pool import Pool
