@@ -21,8 +21,8 @@ _ACTION = r"<action>(?P<action>(?:(?!<action>).)*?)</action>"
 _OPEN, _CLOSE = "<think(?:ing)?>", "</think(?:ing)?>"
 _MARKUP = re.compile(
     rf"""
-    # A tag is plain text inside an action, in quotes, or where the reply repeats its instructions.
-    (?P<text> {_ACTION} | ["'`] (?:{_OPEN}|{_CLOSE}) ["'`] | {_OPEN} [ ] {_CLOSE} [ ]tags )
+    # A tag is plain text inside an action, in quotes, or in the words "<think> tags" or "<think> </think> tags".
+    (?P<text> {_ACTION} | ["'`] (?:{_OPEN}|{_CLOSE}) ["'`] | (?<=[ ]) {_OPEN} (?:[ ]{_CLOSE})? [ ]tags\b )
     | {_OPEN} .*? (?: {_CLOSE} (?![ ]tags\b) | (?P<open_thought> \Z ) )
     | (?P<lone_close> {_CLOSE} )
     # gpt-oss reasons in its analysis channel. The markers of its other channels are dropped.
@@ -83,7 +83,10 @@ class Env(ABC):
         return tagged[-1].strip() if tagged else text
 
     def reply(self, action: str) -> str:
-        """An action as the instructions ask for it to be written. SFT on the expert's episodes trains on this."""
+        """An action as the instructions ask for it to be written. SFT on the expert's episodes trains on this.
+
+        A thought in it must not depend on the action, or the model learns to decide there and only copy the action.
+        """
         return action
 
     def task_type(self, task: str) -> str:

@@ -16,14 +16,16 @@ import re
 import tempfile
 import threading
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import UsageError, require_packages
+from envs import UsageError, after_reasoning, require_packages
 
 DEFAULT_MODEL = "Qwen/Qwen3-4B-Instruct-2507"  # holds a role, answers without reasoning first, and takes only 8 GB
 _LOCAL_TOKENS = 512  # an endpoint gets no limit, since a reasoning model may need thousands
+_TODAY = datetime(2024, 7, 26)  # for chat templates that state the date, which must not change a reply
 _TRIES = 3  # for a reply that can be used
 _RETRIES, _TIMEOUT = 5, 120  # the client waits and repeats a request that was rate-limited, timed out or failed
 _ONE_AT_A_TIME = threading.Lock()  # threads share the local model
@@ -66,13 +68,9 @@ def verdict(reply: str) -> bool | None:
 
     It counts alone on the last line, after a label such as `Verdict:`, or else as the first word, as in `No, it is 5`.
     """
-    text = re.sub(r"[*_`\"'#]", "", _without_reasoning(reply)).strip().lower()
+    text = re.sub(r"[*_`\"'#]", "", after_reasoning(reply)).strip().lower()
     found = re.search(r"(?:^|[\n:.])[^\w\n]*(yes|no)\W*\Z", text) or re.match(r"\W*(yes|no) *(?:[\n\r.,;:!(]|- )", text)
     return found[1] == "yes" if found else None
-
-
-def _without_reasoning(reply: str) -> str:
-    return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
 def _write_once(path: Path, text: str) -> None:
@@ -97,10 +95,12 @@ def _ask_endpoint(model: str, url: str, messages: Messages) -> str:
     failure: Exception
     for _ in range(_TRIES):
         try:
-            answer = client.chat.completions.create(model=model, messages=messages, **options)
-            if reply := _without_reasoning(answer.choices[0].message.content or ""):
+            choice = client.chat.completions.create(model=model, messages=messages, **options).choices[0]
+            # The server's template may have opened the reasoning, so a cut-off reply counts only if it has closed it.
+            opened = "<think>" if choice.finish_reason == "length" else ""
+            if reply := after_reasoning(opened + (choice.message.content or "")):
                 return reply
-            failure = RuntimeError(f"The replies of {model} at {url} are empty.")
+            failure = RuntimeError(f"The replies of {model} at {url} are empty or cut off.")
         except openai.BadRequestError as error:
             failure = RuntimeError(f"{url} refused a conversation: {str(error)[:300]}")
             if not (options and "temperature" in str(error)):
@@ -125,11 +125,13 @@ def _ask_local(name: str, messages: Messages) -> str:
     with _ONE_AT_A_TIME:
         tokenizer, model = _load(name)
         # Text that spells a marker such as <|im_end|> stays text, or an agent could write its judge's turn.
-        for marker in (token.content for token in tokenizer.added_tokens_decoder.values() if token.special):
+        markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        for marker in markers:
             messages = [m | {"content": m["content"].replace(marker, f"{marker[0]} {marker[1:]}")} for m in messages]
-        prompt = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, enable_thinking=False, return_dict=True, return_tensors="pt"
-        ).to(model.device)
+        text = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, enable_thinking=False, strftime_now=_TODAY.strftime, tokenize=False
+        )
+        prompt = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)
         length = prompt["input_ids"].shape[1]
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if limit and length + _LOCAL_TOKENS > limit:
@@ -137,7 +139,13 @@ def _ask_local(name: str, messages: Messages) -> str:
                 f"{name} reads {limit} tokens, and needs {length + _LOCAL_TOKENS} here. Choose one that reads more."
             )
         written = model.generate(**prompt, max_new_tokens=_LOCAL_TOKENS)[0, length:]
-        return _without_reasoning(tokenizer.decode(written, skip_special_tokens=True))
+        opened = "<think>" if text.rstrip().endswith("<think>") else ""  # some templates ignore enable_thinking
+        reply = after_reasoning(opened + tokenizer.decode(written))  # with special tokens, which may mark the reasoning
+    if not reply and len(written) == _LOCAL_TOKENS:
+        raise RuntimeError(f"{name} gave no answer in {_LOCAL_TOKENS} tokens. Serve a model that reasons at a URL.")
+    for marker in markers:
+        reply = reply.replace(marker, "")
+    return reply.strip()
 
 
 @cache

@@ -21,6 +21,7 @@ from typing import Any
 from unittest.mock import patch
 
 from envs import Env, Step, UsageError
+from envs._expert import with_thought
 
 _TASK_TYPES = {
     "pick_and_place_simple": "pick",
@@ -81,11 +82,13 @@ class Alfworld(Env):
         self._root = Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().resolve() / "json_2.1.1"
         self._folders = {"train": sorted(set(train_splits)), "seen": ["valid_seen"], "unseen": ["valid_unseen"]}
         for folder in (*train_splits, "valid_seen", "valid_unseen"):
-            if not any((self._root / folder).glob("*/*/game.tw-pddl")):
+            first_game = next((self._root / folder).glob("*/*/game.tw-pddl"), None)
+            if first_game is None:
                 raise UsageError(
                     f"No ALFWorld games in {self._root / folder}. Run `alfworld-download`, "
                     "or set ALFWORLD_DATA to the folder that holds json_2.1.1."
                 )
+            _read_game(first_game)  # refuses an old download
         self._reasoning, self._admissible = reasoning, admissible
         self._library: Any = None
 
@@ -111,7 +114,7 @@ class Alfworld(Env):
         return Step(self._observation(), done=self._game.solved, success=self._game.solved, valid=valid)
 
     def reply(self, action: str) -> str:
-        return f"<think>My next step: {action}.</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return _TASK_TYPES[Path(task).parent.name.partition("-")[0]]
@@ -148,7 +151,7 @@ class _Game:
 
         if len(facts) > _KEPT_FACTS:
             facts.clear()  # they are compared by value, so running games do not notice
-        data = json.loads(path.read_text())
+        data = _read_game(path)
         # The grammars of two games differ only in the goal sentence. Without it, one parse serves them all.
         before, goal, after = re.split(r'("Your task is to: .*")', data["grammar"])
         self._logic = _logic(data["pddl_domain"], f'{before}"GOAL"{after}')
@@ -243,8 +246,19 @@ def _tasks(root: Path, folder: str) -> list[str]:
         if path.parent.parent.name.partition("-")[0] in _TASK_TYPES
         and "Sliced" not in path.parent.parent.name
         and path.with_name("traj_data.json").is_file()
-        and json.loads(path.read_text()).get("solvable")
+        and _read_game(path).get("solvable")
     )
+
+
+def _read_game(path: Path) -> dict[str, Any]:
+    """A game file has its own grammar, and the instructions, the skills and the expert fit only the present one."""
+    game = json.loads(path.read_text())
+    if game.get("solvable") and re.search(r'template :: "put \S+ in/on ', game["grammar"]):
+        raise UsageError(
+            f"The ALFWorld game {path} has the old grammar, with `put X in/on Y` for `move X to Y`. "
+            "Run `alfworld-download -f` to replace the games."
+        )
+    return game
 
 
 def _copy_context(context: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 from envs import Env, Step, UsageError, require_packages
+from envs._expert import with_thought
 from envs._minihack_expert import MOVES, Cell, Expert, around
 
 _TURNS = {  # by the upstream names, without "MiniHack-" and "-v0"
@@ -139,7 +140,7 @@ class MiniHack(Env):
         return Step(f"{message}\n{self._describe()}".lstrip(), valid=valid)
 
     def reply(self, action: str) -> str:
-        return f"<think>My next step: {action}.</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return _read(task)[0]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from envs import Env, Step, UsageError, make
+from envs import Env, Step, UsageError, after_reasoning, make
 
 _PART = 'one or a list of {"env": NAME}, each of which may also have "env_args": {...} and "splits": [...]'
 
@@ -62,7 +62,11 @@ class Mix(Env):
 
     def parse(self, reply: str) -> str:
         """It is not given the task, so a part that reads replies in its own way does that in `step`."""
-        return super().parse(reply) if all(type(env).parse is Env.parse for env in self.wrapped) else reply
+        action = super().parse(reply)
+        alike = all(type(env).parse is Env.parse for env in self.wrapped)
+        if alike and super().parse(action) == action:  # `step` parses it again, and its own text may hold a tag
+            return action
+        return reply if after_reasoning(reply) else ""
 
     def task_type(self, task: str) -> str:
         env, own = self._find(task)
@@ -92,6 +96,11 @@ class Mix(Env):
 
     def _heading(self, env: Env) -> str:
         return "" if env.instructions in ("", self.instructions) else f"{env.instructions}\n\n"
+
+
+def action_in(env: Env, reply: str) -> str:
+    """The action alone, to show or to train on. For `step`, a mixture's own `parse` may pass on the whole reply."""
+    return Env.parse(env, reply) if isinstance(env, Mix) else env.parse(reply)
 
 
 def _is_part(part: Any) -> bool:

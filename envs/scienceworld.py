@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from envs import Env, Step, UsageError, require_packages
+from envs._expert import with_thought
 
 
 class _Topic(NamedTuple):
@@ -169,6 +170,8 @@ class ScienceWorld(Env):
     def step(self, action: str) -> Step:
         # No command has other characters or is longer, and not all of them can be sent to Java.
         command = re.sub("[^ -~]", "?", " ".join(action.lower().split())[:_LONGEST_ACTION])
+        if not command:  # the simulator would take it for the answer to an ambiguous request
+            return Step("No known action matches that input.", valid=False, score=self._score)
         self._commands.append(command)
         text, score, over = self._world.step(command)
         self._score = score if score >= 0 else self._score  # a failure scores -1, but here keeps its credit
@@ -181,7 +184,7 @@ class ScienceWorld(Env):
         )
 
     def reply(self, action: str) -> str:
-        return f"<think>My next step: {action}.</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return _read(task)[0]

@@ -15,9 +15,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, Step, UsageError, require_packages
+from envs import Env, Step, UsageError
+from envs._expert import with_thought
 from envs._speaker import DEFAULT_MODEL, Speaker, verdict
 
+_INSTALL = (
+    "pip install openai "
+    '"tau2 @ git+https://github.com/sierra-research/tau2-bench@a2c024725189473d2d7cea3a5cfdbcc67478e41f"'
+)
 _MAX_ERRORS = 10  # the upstream limit
 _MAX_ACTION, _MAX_TRANSCRIPT = 4_000, 100_000  # characters, so that no agent can overflow its customer's context
 _HANG_UP = re.compile("###(?:STOP|TRANSFER|OUT-OF-SCOPE)###")  # the upstream guidelines teach the customer these
@@ -95,7 +100,7 @@ class Tau2Retail(Env):
     def step(self, action: str) -> Step:
         self._turn += 1
         action = action.strip()
-        if not action or len(action) > _MAX_ACTION or action.startswith("<think>"):  # reasoning that was cut off
+        if not action or len(action) > _MAX_ACTION:
             observation, valid = f"Error: give one message or call, of at most {_MAX_ACTION} characters.", False
         elif action.startswith("{"):
             observation, valid = _use_tool(self._shop, action)
@@ -117,8 +122,7 @@ class Tau2Retail(Env):
         return wrapped[1].strip() if wrapped else action
 
     def reply(self, action: str) -> str:
-        plan = "I call a tool." if action.startswith("{") else "I write to the customer."
-        return f"<think>{plan}</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         kinds = self._kinds(task)
@@ -239,12 +243,13 @@ def _describe(tool: dict[str, Any]) -> str:
 
 @cache
 def _load() -> _Benchmark:
-    require_packages("tau2_retail", "tau2")
     spec = importlib.util.find_spec("tau2")
-    if not (spec and any(Path(p, "domains", "retail").is_dir() for p in spec.submodule_search_locations or [])):
+    if spec is None:
+        raise UsageError(f"tau2 is not installed. On Python 3.12 or 3.13, run: {_INSTALL}")
+    if not any(Path(p, "domains", "retail").is_dir() for p in spec.submodule_search_locations or []):
         raise UsageError(
             "The installed tau2 is not tau2-bench: the package of that name on PyPI is something else. "
-            'In the checkout: pip uninstall tau2 && pip install ".[tau2_retail]"'
+            f"Run: pip uninstall tau2 && {_INSTALL}"
         )
     # The package's __init__ imports every runner and with them litellm, which fetches a price list from the network.
     # The shop needs none of that, so the package is entered without running it.
@@ -254,7 +259,7 @@ def _load() -> _Benchmark:
         with patch("dotenv.load_dotenv"):  # it would copy the keys in any .env file above it into our variables
             retail = importlib.import_module("tau2.domains.retail.environment")
     except ImportError as error:
-        raise UsageError(f'tau2 is incomplete: {error}. In the checkout: pip install ".[tau2_retail]"') from None
+        raise UsageError(f"tau2 is incomplete: {error}. Run: {_INSTALL}") from None
     data = importlib.import_module("tau2.utils").DATA_DIR
     try:
         return _Benchmark(retail, data)

@@ -14,6 +14,7 @@ import numpy as np
 
 from envs import Env, Step, UsageError, require_packages
 from envs import _webshop_catalog as _catalog
+from envs._expert import with_thought
 
 _INSTRUCTIONS = (
     "Buy the product that the instruction describes, in an online shop, one action a turn. `search[words]` searches, "
@@ -120,7 +121,7 @@ class Webshop(Env):
         return Step(self._observation(), score=0.0)
 
     def reply(self, action: str) -> str:
-        return f"<think>My next step: {action}.</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return self._goal_of(task).target.category

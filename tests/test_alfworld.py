@@ -256,3 +256,24 @@ def test_what_is_missing_is_named(env, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "alfworld", None)
     with pytest.raises(UsageError, match=re.escape('pip install ".[alfworld]"')):
         make("alfworld")
+
+
+def test_games_with_the_old_grammar_are_refused(tmp_path, monkeypatch):
+    new = next(DATA.glob("valid_seen/pick_and_place_simple*/*/game.tw-pddl")).read_text()
+    old = new.replace("move {o} to {r}", "put {o} in/on {r}")
+
+    def write(folder, trial, text):
+        (path := tmp_path / "json_2.1.1" / folder / "pick_and_place_simple-Mug" / trial).mkdir(parents=True)
+        (path / "traj_data.json").write_text("{}")
+        (path / "game.tw-pddl").write_text(text)
+
+    monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
+    for folder in ("train", "valid_seen", "valid_unseen"):
+        write(folder, "new", new)
+    env = make("alfworld")
+    write("train", "old", old)
+    with pytest.raises(UsageError, match="alfworld-download -f"):
+        env.splits()
+    write("valid_train", "old", old)
+    with pytest.raises(UsageError, match="alfworld-download -f"):
+        make("alfworld", {"train_splits": ["valid_train"]})

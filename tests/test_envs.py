@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import textwrap
+import tomllib
 
 import psutil
 import pytest
@@ -100,3 +101,8 @@ def test_a_worker_does_not_outlive_a_killed_trainer():
         [sys.executable, "-c", textwrap.dedent(trainer)], cwd=ROOT, capture_output=True, text=True, timeout=60
     )
     assert (done.stdout, done.stderr) == ("Chore: put the cup away.\n", "")
+
+
+def test_no_extra_is_a_url_since_pypi_refuses_those():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert not [package for packages in extras.values() for package in packages if "://" in package]

@@ -218,3 +218,10 @@ def test_bad_input_names_its_fix(env, monkeypatch):
     monkeypatch.setenv("PATH", os.devnull)
     with pytest.raises(UsageError, match="apt-get install default-jre-headless"):
         make("scienceworld")
+
+
+def test_a_cut_off_thought_does_not_answer_an_ambiguous_request(env):
+    env.reset("boil/0")
+    assert env.step("open door").observation.startswith("Ambiguous request")
+    assert not env.step(env.parse("<think>Perhaps <action>0</action>")).valid
+    assert env.step("0").valid

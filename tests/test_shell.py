@@ -335,3 +335,11 @@ def test_a_missing_program_is_named(own, monkeypatch):
     monkeypatch.setattr("os.path.lexists", lambda path: Path(path).name not in ("cat", "nowhere"))
     with pytest.raises(UsageError, match=r"need cat\. Run: sudo apt install coreutils$"):
         own("intercode_bash")
+
+
+def test_a_command_inside_reasoning_is_not_run(own):
+    env = own("intercode_bash")
+    env.reset("fs1-0")
+    assert not env.step(env.parse("<think>Perhaps <action>touch /work/draft</action>")).valid
+    assert env.last_command is None
+    assert env.step(env.parse(env.reply("echo \\<think\\> '<think>x'"))).observation.strip() == "<think> <think>x"

@@ -1,7 +1,10 @@
 """Each way of saving work gives the naive values and gradients, and does save the work. Nothing here is timed."""
 
+import pickle
 import random
+from array import array
 from concurrent.futures import Future
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -21,10 +24,11 @@ from support import (
 
 from common import attention, ranks, sampling
 from common.chat import Chat
-from common.episodes import Episode, Turn, flatten, turns_of
+from common.episodes import Episode, Turn, flatten, shared_length, turns_of
 from common.packing import pack
 from common.policy import Policy, Student
 from common.rollouts import Player
+from common.run.metrics import summarize
 from common.sampling import TransformersSampler
 from common.settings import Settings
 from envs.pool import Pool
@@ -170,6 +174,57 @@ def test_ranks_get_equal_tokens_however_uneven_the_episodes(tree, seed, monkeypa
     assert sorted(id(turn) for share in shares for turn in share) == sorted(map(id, turns_of(episodes)))
     tokens = [sum(len(turn.prompt) for turn in share) for share in shares]
     assert max(tokens) < sum(tokens) / 8 + 250
+
+
+@pytest.mark.parametrize("kind", [list, lambda ids: array("I", ids)])
+def test_shared_length_is_that_of_the_common_prefix(kind):
+    draw = random.Random(0)
+    for _ in range(500):
+        first, second = (draw.choices([1, 2], [9, 1], k=draw.randint(0, 12)) for _ in range(2))
+        longest = max(n for n in range(min(len(first), len(second)) + 1) if first[:n] == second[:n])
+        assert shared_length(kind(first), kind(second)) == longest
+
+
+def sent(value):
+    """As another rank receives it."""
+    return pickle.loads(pickle.dumps(value))
+
+
+def test_a_turn_from_another_rank_has_plain_lists_that_can_be_changed():
+    turn = Turn([0, 262_143], [5, 70_000], [-0.1, -1e-300], "text", "seen", False, True, True)
+    turn.note = "a fork's own"
+    received = sent(sent(turn))
+    assert asdict(received) == asdict(turn) and received.note == turn.note
+    assert type(received.prompt) is type(received.reply) is type(received.logprobs) is list
+
+    received = sent(turn)
+    received.prompt.append(1)
+    received.reply = [2, 3]
+    for changed in (received, sent(received)):
+        (batch,) = pack([Episode("", turns=[changed])], 100, tree=True)
+        assert batch.inputs["input_ids"].tolist() == [[0, 262_143, 1, 2]] and batch.targets.tolist() == [2, 3]
+    with pytest.raises(AttributeError, match="'Turn' object has no attribute 'promt'"):
+        received.promt  # noqa: B018
+
+
+@pytest.mark.parametrize("tree", [True, False])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_rank_packs_received_turns_rightly_and_makes_lists_only_of_its_own(tree, seed, monkeypatch):
+    episodes = random_episodes(seed, 10)
+    monkeypatch.setattr(ranks, "SIZE", 3)
+    monkeypatch.setattr(ranks, "RANK", seed % 3)
+    received = sent(episodes)
+    originals = dict(zip(turns_of(received), turns_of(episodes), strict=True))
+    batches = pack(received, 30, tree)
+    assert summarize(received) == summarize(episodes)
+    own = {turn for batch in batches for turn in batch.turns}
+    assert own and all(vars(turn).keys().isdisjoint({"prompt", "reply"}) for turn in originals.keys() - own)
+
+    for batch, naive in zip(batches, pack(episodes, 30, tree), strict=True):
+        turns = [originals[turn] for turn in batch.turns]
+        assert turns == naive.turns and batch.targets.tolist() == [token for turn in turns for token in turn.reply]
+        before_targets = [token for turn in turns for token in turn.prompt[-1:] + turn.reply[:-1]]
+        assert batch.inputs["input_ids"].flatten()[batch.positions].tolist() == before_targets
 
 
 def player_of(student, **changes):

@@ -428,3 +428,18 @@ class TestServer:
         with closing(make("intercode_sql")) as sql, pytest.raises(UsageError, match="no such option"):
             sql.reset(POKER)
         assert not sql._database.server._folder.exists()
+
+
+@pytest.mark.benchmark
+def test_a_cut_off_thought_changes_neither_the_answer_nor_the_table(env):
+    spider, lifelong = env("intercode_sql"), env("lifelong_db")
+    spider.reset(POKER)
+    while (action := spider.expert()) != "submit":
+        spider.step(action)
+    assert not spider.step(spider.parse("<think>Perhaps <action>SELECT 1</action>")).valid
+    assert spider.step("submit").success
+
+    lifelong.reset(lifelong.splits()["train"][0])
+    before = lifelong._table_hash()
+    assert not lifelong.step(lifelong.parse(f"<think>```sql\nDELETE FROM {lifelong._task.table}\n```")).valid
+    assert lifelong._table_hash() == before

@@ -1,7 +1,7 @@
 """envs/tau2_retail.py on a stand-in for the upstream package, with a scripted customer and judge on loopback.
 
 The real package comes only from GitHub and needs Python 3.12. The stand-in has its interface, and a shop of our own.
-Where the real one is installed, `python tests/test_tau2.py` prints the table of docs/envs/tau2.md.
+Where the real one is installed, `python tests/test_tau2.py` counts the successes of three scripted agents.
 """
 
 import json
@@ -223,7 +223,7 @@ def test_ten_errors_fail_and_never_reach_the_customer(env, server):
     errors += ['{"name": "list_orders", "arguments": []}', '{"name": 5}', call("fly", {})]
     errors += [call("calculate", {"expression": "9**9**9"})]
     assert roll_out(env, "refuse", ("calculate", {"expression": "2*2"})).valid
-    steps = [env.step(action) for action in errors]
+    steps = [env.step(env.parse(reply)) for reply in errors]
     assert all(step.observation.encode().startswith(b"Error") and not (step.valid or step.success) for step in steps)
     assert [step.done for step in steps] == [False] * 9 + [True] and len(server.requests) == 1
 
@@ -269,8 +269,9 @@ def test_bad_arguments_are_refused(env, server):
 @pytest.mark.parametrize(
     ("lost", "message"),
     [
-        ("tau2/domains", "on PyPI is something else"),
-        ("tau2/utils.py", "tau2 is incomplete"),
+        ("tau2", r"not installed.*pip install .*git\+https"),
+        ("tau2/domains", r"on PyPI is something else.*git\+https"),
+        ("tau2/utils.py", r"tau2 is incomplete.*git\+https"),
         ("data/tau2/domains", "git clone .* TAU2_DATA_DIR"),
         ("data/tau2/user_simulator", "simulation_guidelines"),
     ],

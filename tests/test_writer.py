@@ -27,6 +27,8 @@ BAD_REPLIES = {  # by name: a status and a body
     "empty": (200, completion("  ")),
     "null": (200, completion(None)),
     "thinking": (200, completion("<think>Let me")),
+    "cut off": (200, '{"choices": [{"message": {"content": "Let me"}, "finish_reason": "length"}]}'),
+    "analysis": (200, completion("<|channel|>analysis<|message|>Let me")),
     "html": (200, "<html>"),
     "no choices": (200, '{"choices": []}'),
     "no text": (200, completion(5)),
@@ -74,6 +76,7 @@ def ask(server, folder, prompts, read=lambda _, reply: reply, name="model", **mo
 
 def test_passing_errors_are_survived_and_a_restart_asks_nothing(server, tmp_path):
     errors = ["limited", "broken", "silent", "empty", "null", "thinking", "html", "no choices", "no text"]
+    errors += ["cut off", "analysis"]
     server.plan = {error: [error] for error in errors} | {"often": ["limited"] * 4}
     prompts = [*server.plan, "fine", "fine"]
     assert ask(server, tmp_path, prompts) == [prompt.upper() for prompt in prompts]

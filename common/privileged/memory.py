@@ -18,7 +18,7 @@ from common import ranks
 from common.episodes import Episode
 from common.privileged.embedding import Embed
 from common.run import folder, records
-from envs import Env
+from envs import Env, after_reasoning
 from envs.mix import Mix
 
 Step = tuple[str, str]  # an action, and the environment's answer
@@ -216,7 +216,7 @@ def object_in(reply: str) -> dict[str, Any]:
     def with_lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name.lower(): value for name, value in pairs}
 
-    text = reply.rpartition("</think>")[2]
+    text = after_reasoning(reply)
     decoder = json.JSONDecoder(object_pairs_hook=with_lower_keys, strict=False)  # a string may hold a raw newline
     try:
         return decoder.raw_decode(text, text.index("{"))[0]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from common import models, ranks
-from common.run import Run, folder
+from common.run import Run, folder, origins
 from common.run.records import digest
 from common.settings import require
-from envs import UsageError, require_packages
+from envs import UsageError, after_reasoning, require_packages
 
 _T = TypeVar("_T")
 _TRIES = 3  # for a reply that can be used
@@ -50,9 +50,9 @@ class Writer:
                 raise UsageError(f"{name} is no module:function ({error}). A served model needs its URL.") from None
             self._answer = self._from_function
         else:
-            self._name = run.start if name == "student" else models.resolve(name)
+            self._name = run.start if name == "student" else origins.resolve(name)
             models.load_tokenizer(self._name)
-            self.identity = run.origin if name == "student" else models.identity(self._name)
+            self.identity = run.origin if name == "student" else origins.identity(self._name)
             self._answer = self._from_local_model
 
     def ask(self, prompts: list[str], read: Callable[[int, str], _T | None]) -> list[_T | None]:
@@ -65,9 +65,8 @@ class Writer:
                     keys[i] = digest([self.identity, self._tokens, prompt, attempt])
             replies = self._replies({key: prompts[i] for i, key in keys.items()})
             for i, key in keys.items():
-                _, _, after_reasoning = replies[key].rpartition("</think>")
-                reply = after_reasoning.strip()
-                if reply and "<think>" not in reply:  # otherwise it is empty, or was cut off while reasoning
+                reply = after_reasoning(replies[key])
+                if reply:  # otherwise it is empty, or was cut off while reasoning
                     results[i] = read(i, reply)
 
         failed = results.count(None)
@@ -150,7 +149,9 @@ class Writer:
                     )
                     content = answer.choices[0].message.content or ""
                     if isinstance(content, str):
-                        return without_key(content)
+                        # The server's template may have opened the reasoning, so a cut-off reply must have closed it.
+                        opened = "<think>" if answer.choices[0].finish_reason == "length" else ""
+                        return opened + without_key(content)
                 except openai.BadRequestError as error:  # such as one prompt that is too long
                     refusals.append(without_key(error))
                     return None

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from envs import Env, Step, UsageError
+from envs._expert import with_thought
 from envs.shell._sandbox import Limits, Result, Sandbox, require
 
 _ASK_REASONING = "Reason briefly in <think> </think> tags, then give one action in <action> </action> tags."
@@ -106,8 +107,7 @@ class Shell(Env):
         return Step(observation, done=True, success=success, valid=valid, score=score)
 
     def reply(self, action: str) -> str:
-        plan = "That should do it." if action.startswith("submit") else "One command can do this."
-        return f"<think>{plan}</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def goal(self, task: str, opening: str) -> str:
         return opening.removesuffix(_ASK_REASONING).removesuffix(_ASK_BARE).removeprefix("Task: ").strip()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import Env, Step, UsageError, require_packages
+from envs._expert import with_thought
 from envs.sql._database import Database, Result, unfenced
 
 _OBSERVATION_CHARACTERS = 1000
@@ -86,6 +87,8 @@ class IntercodeSql(Env):
         return "\n".join([*(tables if self._schema else []), f"Question: {self._task['query']}", ask])
 
     def step(self, action: str) -> Step:
+        if not action.strip():  # the latest result stays the answer
+            return Step(self._database.run("").text(_OBSERVATION_CHARACTERS), valid=False, score=0.0)
         if not action.lstrip().lower().startswith("submit"):
             self._actions.append(action)
             self._latest = self._database.run(action)
@@ -102,8 +105,7 @@ class IntercodeSql(Env):
         return unfenced(super().parse(reply))
 
     def reply(self, action: str) -> str:
-        thought = "That result answers the question." if action == "submit" else "I will query the database."
-        return f"<think>{thought}</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return self._tasks[task]["hardness"]

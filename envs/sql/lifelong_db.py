@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import Env, Step, UsageError, require_packages
+from envs._expert import with_thought
 from envs.sql._database import Database, Result, unfenced
 
 _OBSERVATION_CHARACTERS = 2500  # the answer is copied from a result, so the longest answer must fit
@@ -99,8 +100,7 @@ class LifelongDb(Env):
         return final[0] if final and code == text else code
 
     def reply(self, action: str) -> str:
-        thought = "The task is done." if _ANSWER.match(action) else "One statement can do this."
-        return f"<think>{thought}</think>\n<action>{action}</action>" if self._reasoning else action
+        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return self._tasks[task].sql.split()[0].lower()
