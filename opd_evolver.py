@@ -20,6 +20,10 @@ Where the paper is silent or we depart from it:
 - Nothing is sampled with top-k or top-p, and there is no dropout. Prompts keep the last 4 turns of an episode.
 - The log keeps the first 300 characters of an observation, and the writer sees the first and last four steps of an
   attempt of more than ten. The maintainer's hindsight covers only the records that its prompt lists.
+- The executor's teacher is usually shown the same task's own solution: its hindsight has the round's shortest success
+  at that very task. Only a task that was never solved gets the solution of a similar one.
+- The executor learns from failed tasks too. A selection or a write is distilled only if a record's V exceeds 0.01.
+- Candidates need a cosine of --min_similarity. `--without attribution` sets A(m) to 1.
 - The default environment is ALFWorld, which the paper does not use.
 - A sample that exceeds --max_context with its hindsight is counted and left out, never cut.
 - `--without selection` and `maintenance` take that role away; `writing` takes away only its loss.

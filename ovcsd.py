@@ -16,9 +16,9 @@ rho = pi / pi_old under the prompt without skills:
 Where the paper is silent or we depart from it:
 - Prompts and skills are our own. Prompts keep the last 4 turns, as in the authors' verl recipe, and are never cut. An
   episode that exceeds --max_context counts as a failure.
-- The action is what the environment reads from a reply, which need not be in tags. If it ends the reply, the stop
-  token belongs to it. It is unparseable if it is empty or holds an unclosed tag. If the environment rewrites it, so
-  that the reply does not spell it, the whole reply is trained, and the run warns.
+- The action is what the environment reads from a reply outside its reasoning, and need not be in tags. If it ends the
+  reply, the stop token belongs to it. It is unparseable if it is empty or holds an unclosed tag. If the environment
+  rewrites it, so that the reply does not spell it, the text after the reasoning is trained, and the run warns.
 - An attempt's history is that of the anchor's first uncovered rollout. Everything is at --temperature.
 - `--without verification` takes the first attempt that replays, even a failure, so it neither retries nor backs up.
 - With a lower --minibatch_turns, the rows of a site can fall into neighbouring optimiser steps.
@@ -45,6 +45,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from common import ranks
 from common.episodes import Episode, Turn, flatten, turns_of
 from common.logits import sampled_kl, top_k_kl
 from common.packing import split_minibatches
@@ -53,7 +54,8 @@ from common.privileged.skills import Skills
 from common.rollouts import Branch, Player
 from common.run import Run, folder, main
 from common.settings import Settings
-from envs import Env
+from envs import Env, after_reasoning
+from envs.mix import action_in
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Config(Settings):
     max_new_tokens: int = 512  # in one reply, as the authors have for ALFWorld (768 for WebShop)
     history: int | Literal["all"] = 4  # earlier turns that a prompt keeps
     max_context: int = 4608  # an episode ends when its next prompt and a full reply would not fit
-    minibatch_turns: int = 100_000  # about this many turns in an optimiser step; the paper takes one step an update
+    minibatch_turns: int = 100_000  # about this many turns in an optimiser step; by default, one step an update
     clip: float = 0.2  # how far the probability ratio may move before its gradient stops
     reference_weight: float = 0.01  # of the KL to the student before training; 0 loads no copy of it
 
@@ -140,8 +142,9 @@ def canon(text: str) -> str:
 
 
 def action_of(env: Env, turn: Turn) -> str:
-    """The command in a reply, or "" if it is unparseable."""
-    action = env.parse(turn.text).strip()
+    """The command in a reply, outside its reasoning, or "" if it is unparseable."""
+    answer = after_reasoning(turn.text)
+    action = action_in(env, answer).strip() if answer else ""
     has_unclosed_tag = re.search("<think>|<action>", action, re.IGNORECASE)
     return "" if has_unclosed_tag else action
 
@@ -300,16 +303,17 @@ def action_tokens(player: Player, turn: Turn) -> Tensor:
     if not action:
         return mask
 
-    # The reasoning may mention the action too, so take its last occurrence in tags, or else its last one of all.
     text = turn.text.rstrip()
-    in_tags = list(re.finditer(rf"(?i:<action>)\s*({re.escape(action)})", text))
-    start = in_tags[-1].start(1) if in_tags else text.rfind(action)
+    start = _find_outside_reasoning(text, action)
     if start < 0:
-        warnings.warn("The environment's `parse` rewrites actions, so whole replies are trained.", stacklevel=1)
-        return torch.ones(len(turn.reply))
+        warnings.warn("The environment's `parse` rewrites actions, so all but reasoning is trained.", stacklevel=1)
+        action = after_reasoning(text)
+        while action not in text:  # reasoning interrupts it, so keep the lines after that
+            action = action.partition("\n")[2]
+        start = _find_outside_reasoning(text, action)
 
     end = start + len(action)
-    tokens = player.chat.tokens_of(turn.reply, start, end)  # from characters to a slice of tokens
+    tokens = _tokens_of(player, turn, start, end)  # from characters to a slice of tokens
     mask[tokens] = 1
     if end == len(text):
         mask[tokens.start :] = 1  # the stop token belongs to an action that ends the reply
@@ -323,7 +327,7 @@ def mean_weights(items: list[list[list[Turn]]], masks: dict[Turn, Tensor]) -> We
     """
 
     def count_tokens(part: list[Turn]) -> int:
-        return sum(int(masks[turn].sum()) for turn in part)
+        return int(torch.cat([masks[turn] for turn in part]).sum()) if part else 0
 
     kept_items = []
     for item in items:
@@ -403,7 +407,7 @@ def learn(
 ) -> None:
     """One update's optimiser steps, on the rollouts and their rescues."""
     episodes, sites, with_skills = collect_sites(player, groups, attempts)
-    masks = {turn: action_tokens(player, turn) for turn in turns_of(episodes)}
+    masks = _action_masks(player, turns_of(episodes))
     grpo_advantages = group_advantages(groups)
     div_advantages = comparative_advantages(sites)
     grpo_weights = _weights_in_groups(groups, masks)
@@ -472,7 +476,38 @@ def train(cfg: Config) -> None:
         run.finish(**skill_metrics, **_shares_of_steps(run))
 
 
-# The method ends here. The rest is metrics and reports, and can be skipped.
+# The method ends here. The rest is the search for an action's tokens, metrics and reports, and can be skipped.
+
+
+def _find_outside_reasoning(text: str, action: str) -> int:
+    """The reasoning may mention the action too. Of its other occurrences: the last in tags, or else the last, or -1."""
+    starts = [match.start() for match in re.finditer(re.escape(action), text)]
+    in_tags = [start for start in starts if text[:start].rstrip().lower().endswith("<action>")]
+    for start in reversed(starts + in_tags):
+        if "@here@" in after_reasoning(text[:start] + "@here@" + text[start:]):  # a mark in the reasoning is dropped
+            return start
+    return -1
+
+
+def _tokens_of(player: Player, turn: Turn, start: int, end: int) -> slice:
+    """`Chat.tokens_of` decodes many times, and an action is near the end, so give it only a tail of the reply."""
+    needed = turn.text[max(start - 8, 0) :]  # with a margin: the first characters of a tail may decode differently
+    size = 16
+    while size < len(turn.reply):
+        tail = player.chat.decode(turn.reply[-size:])
+        if tail.endswith(needed):
+            cut_characters, cut_tokens = len(turn.text) - len(tail), len(turn.reply) - size
+            tokens = player.chat.tokens_of(turn.reply[-size:], start - cut_characters, end - cut_characters)
+            return slice(cut_tokens + tokens.start, cut_tokens + tokens.stop)
+        size *= 2
+    return player.chat.tokens_of(turn.reply, start, end)
+
+
+def _action_masks(player: Player, turns: list[Turn]) -> dict[Turn, Tensor]:
+    """`action_tokens` of every turn. Decoding is slow, so the ranks share the work."""
+    own = [action_tokens(player, turn).numpy() for turn in ranks.share(turns)]  # arrays pickle faster than tensors
+    masks = chain.from_iterable(ranks.gather(own))
+    return {turn: torch.from_numpy(mask) for turn, mask in zip(turns, masks, strict=True)}
 
 
 def _all_attempts(attempts: dict[int, list[Attempt]]) -> list[Attempt]:

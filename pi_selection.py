@@ -9,7 +9,7 @@ same rollouts, sampled without a hint, and each token has the log-ratio k = log 
     contrast  E = mean of x[i, s] - b[s] over the error steps s of failed rollouts i
                   x[i, s] = the step's mean of max(k, 0), and b[s] = the mean of x[., s] over the task's rollouts
 
-Each task then keeps one hint, drawn from its three best. With rho = pi / pi_old and lam = --grpo_weight:
+Each task keeps one of its three best hints by --select (default: any). With rho = pi / pi_old and lam = --grpo_weight:
 
     A = lam * (R - group mean) - (1 - lam) * clamp(k, -20, 20)          R = success - 0.01 * invalid actions
     L = -mean(min(rho * A, clip(rho, 0.8, 1.2) * A))                    over all tokens; at lam = 0, without the clip
@@ -19,6 +19,8 @@ The pipeline is collect, build candidates, score, select and train. Each step le
 Where the paper is silent or we depart from it:
 - Prompts are our own. D pools all tokens, as the paper's tables do. By default an update takes one optimiser step.
 - ALFWorld lists the admissible commands, which the authors' code does not: --env_args '{"admissible": false}'.
+- Trajectories are the expert's and the student writes the hints, where the paper has large hosted models for both.
+- No advantage is divided by the std. The authors drop that only on ALFWorld: elsewhere, give --divide_by_std true.
 - Nothing is sampled with top-k or top-p, and training's temperature is also that of the scores.
 - Without a judge, the error steps are the first two that the environment calls mistakes or, if it has no such rule,
   invalid. A mixed pool has no more failures than successes. The other domain is a game of guessing a number.
@@ -51,9 +53,10 @@ from common.episodes import Episode, Turn, flatten, success_rate, turns_of, with
 from common.policy import Policy, Student
 from common.privileged.writer import Writer
 from common.rollouts import Player
-from common.run import Run, folder, main, records
+from common.run import Run, folder, main, origins, records
 from common.settings import Settings, require
-from envs import Env, provides
+from envs import Env, after_reasoning, provides
+from envs.mix import action_in
 from envs.passcode import Passcode
 
 # The kinds of hint, for --pi
@@ -74,7 +77,7 @@ class Config(Settings):
     lr: float = 1e-6  # AdamW's learning rate, as in the authors' ALFWorld runs
     tasks_per_update: int = 16  # over all ranks, as in those runs
     group_size: int = 8  # rollouts of each task, as in those runs
-    max_new_tokens: int = 512  # in one reply; our choice, since we do not know the paper's
+    max_new_tokens: int = 512  # in one reply; our choice (the authors' recipe for Qwen3-4B-Instruct has 8,000)
     max_turns: int | None = 30  # null is the environment's own limit
     max_context: int = 8192  # an episode ends when its next prompt and a full reply would not fit
     max_grad_norm: float = 0.5  # gradients are clipped to this norm
@@ -138,7 +141,8 @@ class Config(Settings):
     def world(self) -> list[Any]:
         """The settings that a rollout depends on. Not the seed: runs with several seeds can share their caches."""
         limits = [self.max_turns, self.max_new_tokens, self.max_context]
-        return [self.env, self.env_args, *limits, self.history, self.temperature]
+        template = [self.chat_template_kwargs] if self.chat_template_kwargs else []
+        return [self.env, self.env_args, *limits, self.history, self.temperature, *template]
 
 
 LAPTOP = {
@@ -411,7 +415,7 @@ def train(cfg: Config) -> None:
         run.finish(**headline(run), **selection.report)
 
 
-# The paper ends here. The rest makes the hints, caches the pipeline, checks the input and reports, and can be skipped.
+# The equations and the loop end here. The rest can be skipped: the hints' texts, the pipeline, its cache, and reports.
 
 
 T = TypeVar("T", Rollout, Candidate, Errors, Score)
@@ -444,17 +448,26 @@ def trajectory(env: Env, turns: list[Move], kind: str = "action_obs_thought", nu
     """A rollout as text, with the parts that `kind` names."""
     lines = []
     for number, turn in enumerate(turns, 1):
-        action = env.parse(turn.reply)
-        if "thought" in kind:
-            end_of_thought = action if action and action in turn.reply else "</think>"
-            before, _, _ = turn.reply.rpartition(end_of_thought)
-            thought = re.sub("(?i)</?think>|<action>", "", before).strip()
-            if thought:
-                lines.append(f"Thought: {thought}")
+        action = action_in(env, turn.reply)
+        thought = _thought(turn.reply, action) if "thought" in kind else ""
+        if thought:
+            lines.append(f"Thought: {thought}")
         lines.append(f"Action {number}: {action}" if numbered else f"Action: {action}")
         if "obs" in kind:
             lines.append(f"Observation: {turn.observation}")
     return "\n".join(lines)
+
+
+def _thought(reply: str, action: str) -> str:
+    """What a reply says before its action, without markup. A reply that ends inside its reasoning has no thought."""
+    answer = after_reasoning(reply)
+    if not answer:
+        return ""
+    if answer in reply:  # more reasoning may follow it, and name the action again
+        reply = reply[: reply.rindex(answer) + len(answer)]
+    before, _, _ = reply.rpartition(action if action and action in reply else answer)
+    tags = r"(?i)</?think(?:ing)?>|<action>|<\|(?:start|channel|constrain)\|>[^<]*|<\|(?:message|end)\|>"
+    return re.sub(tags, "", before).strip()
 
 
 def copied_hint(kind: str, env: Env, task: str, rollout: Rollout | None, encode: Callable[[str], Sized]) -> str:
@@ -593,7 +606,7 @@ def replay(player: Player, rollout: Rollout, hint: str = "") -> Episode:
     turns = []
     for move in rollout.turns:
         unedited = move.tokens and chat.decode(move.tokens) == move.reply
-        reply = move.tokens if unedited else [*chat.encode(move.reply), chat.end_of_reply]
+        reply = move.tokens if unedited else chat.encode_reply(move.reply)
         turns.append(Turn(prompt=[], reply=reply, logprobs=[], text=move.reply, observation=move.observation))
     return player.retell(Episode(rollout.task, rollout.opening, turns), hint)
 
@@ -798,7 +811,7 @@ def check_inputs(cfg: Config, run: Run) -> Inputs:
         own_kinds = {candidate.kind for candidate in own_hints}
         require(kinds.isdisjoint(own_kinds), f"{cfg.hints} and --pi have a kind in common. Rename it in the file.")
 
-    pool_models = {name: models.resolve(name) for name in listed(cfg.pool_models)}
+    pool_models = {name: origins.resolve(name) for name in listed(cfg.pool_models)}
     for model in pool_models.values():
         models.load_tokenizer(model)  # rejects a model that cannot be loaded
     writer: Writer | None = None
@@ -944,7 +957,7 @@ def collect(
         return student_rollouts, []
     if from_student:
         return student_rollouts, student_rollouts
-    pool_models = [(models.identity(weights), cfg.pool_rollouts) for weights in given.players.values()]
+    pool_models = [(origins.identity(weights), cfg.pool_rollouts) for weights in given.players.values()]
     inputs = [cfg.world, [pool_models, tasks]]
     return student_rollouts, given.stages.get("trajectories", Rollout, inputs, roll_out_others, identify)
 

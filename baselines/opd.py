@@ -22,12 +22,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from common import models, ranks
+from common import ranks
 from common.episodes import Episode, flatten, turns_of
 from common.logits import token_kl
 from common.packing import Batch
 from common.policy import Policy, Student
-from common.run import Run, main
+from common.run import Run, main, origins
 from common.settings import Settings, require
 
 
@@ -81,8 +81,8 @@ def distillation_loss(cfg: Config, student: Student, teacher: Policy, batch: Bat
 
 def train(cfg: Config) -> None:
     with Run(cfg, __file__) as run:
-        teacher_name = models.resolve(cfg.teacher)
-        models.check_teacher(teacher_name, cfg.student, cfg.chat_template_kwargs)
+        teacher_name = origins.resolve(cfg.teacher)
+        origins.check_teacher(teacher_name, cfg.student, cfg.chat_template_kwargs)
         student, player = run.load()  # the player is the rollout worker
         teacher = Policy(teacher_name, cfg)  # frozen
         measures = {"teacher_kl": partial(mean_kl, student, teacher)}  # of held-out episodes

@@ -8,7 +8,7 @@ To follow one update, read these two:
 They are built from these, in the order in which an update meets them:
 
     settings.py      the flags that every script has
-    models.py        finding and loading models and tokenizers
+    models.py        loading models and tokenizers
     chat.py          prompts as token ids
     sampling.py      the sampler's interface, and the one on transformers; vllm_sampler.py has the other
     episodes.py      `Turn` and `Episode`: what a rollout returns

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,6 +14,11 @@ _PACKAGES = {
     "common.privileged": ["embedding", "memory", "skills", "writer"],
 }
 _MODULES = {f"common.{name}": f"{package}.{name}" for package, names in _PACKAGES.items() for name in names}
+_NAMES = {  # by the old module: the new one, and the names that moved there
+    "common.settings": ("common.run", ["main", "parse"]),
+    "common.episodes": ("common.run.metrics", ["summarize", "wilson_interval"]),
+    "common.models": ("common.run.origins", ["resolve", "shipped_name", "fingerprint", "identity", "check_teacher"]),
+}
 
 
 class _MovedModules(MetaPathFinder, Loader):
@@ -29,9 +35,19 @@ def install() -> None:
     sys.meta_path.insert(0, _MovedModules())
 
 
-def moved_from_settings(name: str) -> Any:
-    if name == "__all__":  # for `import *`
-        return ["main", "parse", *(other for other in vars(sys.modules["common.settings"]) if other[0] != "_")]
-    if name not in ("main", "parse"):
-        raise AttributeError(f"module 'common.settings' has no attribute {name!r}")
-    return getattr(importlib.import_module("common.run"), name)
+def moved_from(module: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, which finds the names that it once had."""
+    home, names = _NAMES[module]
+
+    def find(name: str) -> Any:
+        if name == "__all__":  # for `import *`
+            return [*names, *(other for other in vars(sys.modules[module]) if other[0] != "_")]
+        if name not in names:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(home), name)
+
+    return find
+
+
+def save_model(*arguments: Any) -> None:
+    importlib.import_module("common.run.checkpoint").save_model(*arguments)

@@ -1,10 +1,7 @@
-"""Finding and loading Hugging Face causal chat models and their tokenizers."""
+"""Loading Hugging Face causal chat models and their tokenizers."""
 
-import hashlib
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,61 +9,10 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
-from common import ranks
+from common import _released, ranks
 from common.chat import Chat
-from common.settings import TINY_MODELS, Settings, require
+from common.settings import Settings, require
 from envs import UsageError
-
-_SHIPPED = Path(__file__).resolve().parent.parent / "lab" / "models"
-_SIZE = r"([\d.]+[mb](?:-a[\d.]+b)?)"  # 135M, 7B or 30B-A3B
-_SHORT_NAMES = {
-    rf"qwen2\.5-{_SIZE}(?:-instruct)?": "Qwen/Qwen2.5-{}-Instruct",
-    rf"qwen3-{_SIZE}": "Qwen/Qwen3-{}",
-    rf"qwen3-{_SIZE}-instruct(?:-2507)?": "Qwen/Qwen3-{}-Instruct-2507",
-    rf"qwen3-{_SIZE}-thinking(?:-2507)?": "Qwen/Qwen3-{}-Thinking-2507",
-    rf"qwen3\.5-{_SIZE}": "Qwen/Qwen3.5-{}",
-    rf"smollm2-{_SIZE}(?:-instruct)?": "HuggingFaceTB/SmolLM2-{}-Instruct",
-}
-
-
-def resolve(name: str) -> str:
-    """The hub id or the folder that holds the weights which `name` stands for."""
-    if name.lower() in TINY_MODELS:
-        return str(_SHIPPED / name.lower())
-    folder = Path(name).expanduser()
-    if (folder / "config.json").is_file():
-        return str(folder.resolve())
-    if (folder / "config.yaml").is_file():
-        require(
-            (folder / "result.json").is_file(), f"The run in {name} is unfinished. Repeat its command to finish it."
-        )
-        require((folder / "model").is_dir(), f"The run in {name} has no model/ folder.")
-        return str((folder / "model").resolve())
-    for pattern, hub_id in _SHORT_NAMES.items():
-        if match := re.fullmatch(pattern, name.lower()):
-            ranks.say(f"{name} is {hub_id.format(match[1].upper())}.")
-            return hub_id.format(match[1].upper())
-    require(not folder.exists(), f"{name} is neither a model's folder (config.json) nor a run folder (config.yaml).")
-    return name
-
-
-def shipped_name(model: str) -> str | None:
-    """A name such as `tiny`, if that is what the resolved `model` is."""
-    return Path(model).name if Path(model).parent == _SHIPPED else None
-
-
-def fingerprint(folder: str | Path) -> str:
-    """A short hash of the weights in a model's folder."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("pytorch_model*.bin")):
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)  # in pieces: every rank may be reading a large model
-    return digest.hexdigest()[:12]
-
-
-def identity(model: str) -> str:
-    """A hub id, or the fingerprint of a folder, whose weights may change or move."""
-    return fingerprint(model) if Path(model).is_dir() else model
 
 
 def context_limit(name: str) -> int | None:
@@ -139,23 +85,6 @@ def shared_vocabulary(teacher: str, student: str) -> int | None:
     return size if same_ids and size <= vocabulary_size(teacher, of_teacher) else None
 
 
-def check_teacher(teacher: str, student: str, template_kwargs: dict[str, Any] | None = None) -> None:
-    """A teacher scores the student's token ids, in the student's prompts."""
-    require(
-        shared_vocabulary(teacher, student),
-        f"The tokenizer of the teacher {teacher} differs from that of the student {student}, so its scores would "
-        "mean nothing. Choose a teacher from the student's family.",
-    )
-    of_teacher, of_student = load_tokenizer(teacher), load_tokenizer(student)
-    if len({Chat(tokenizer, template_kwargs=template_kwargs).thinks for tokenizer in (of_teacher, of_student)}) == 2:
-        ranks.say("Warning: only one of teacher and student thinks before it answers. See --chat_template_kwargs.")
-    if of_teacher.eos_token != of_student.eos_token:
-        ranks.say(
-            f"Warning: the teacher ends its replies with {of_teacher.eos_token} and the student with "
-            f"{of_student.eos_token}, so the student may be taught never to stop."
-        )
-
-
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
@@ -164,3 +93,6 @@ def _loading(name: str) -> Iterator[None]:
         cause = str(error).strip().splitlines()[0]
         fix = "Give a hub id that you can reach, a model's folder, a run folder, or a short name such as Qwen2.5-7B."
         raise UsageError(f"Cannot load the model {name}: {cause}\n{fix}") from None
+
+
+__getattr__ = _released.moved_from(__name__)

@@ -81,4 +81,4 @@ def require(condition: object, message: str) -> None:
         raise UsageError(message)
 
 
-__getattr__ = _released.moved_from_settings
+__getattr__ = _released.moved_from(__name__)

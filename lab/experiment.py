@@ -18,8 +18,7 @@ from typing import Any
 
 import yaml
 
-from common import models
-from common.run import folder
+from common.run import folder, origins
 from common.settings import require
 from envs import UsageError
 from tools.summary import spent
@@ -187,14 +186,14 @@ def _run(experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Recor
         arguments = [Template(word).substitute(folders, n=n) for word in shlex.split(command)]
         _launch([*arguments, "--out", str(run)], out / f"{run.name}.log")
     if (run / "start").is_dir():
-        started_from[folder.read_config(run)["student"]] = models.fingerprint(run / "start")
+        started_from[folder.read_config(run)["student"]] = origins.fingerprint(run / "start")
     outcome = _outcome_by_task(run, folders) if experiment.by_task else _outcome(run)
     return {"arm": arm, "n": n, "command": command, "models": started_from, **outcome}
 
 
 def _check_origin(run: Path, command: str, needs: dict[str, Path]) -> None:
     """Note what a run is made from, so that it is not taken for current after its command or its teacher changed."""
-    origin = json.dumps([command, {need: models.fingerprint(path / "model") for need, path in needs.items()}])
+    origin = json.dumps([command, {need: origins.fingerprint(path / "model") for need, path in needs.items()}])
     note = run.parent / f"{run.name}.origin"
     if run.exists():
         same = note.is_file() and note.read_text() == origin
@@ -228,8 +227,8 @@ def _outcome_by_task(run: Path, needs: dict[str, Path]) -> Record:
     result, metrics = folder.read_result(run), folder.read_lines(run / "metrics.jsonl")
     final = result["details"]["final"]
     return {
-        "model": models.fingerprint(run / "model"),
-        "needs": {need: models.fingerprint(path / "model") for need, path in needs.items()},
+        "model": origins.fingerprint(run / "model"),
+        "needs": {need: origins.fingerprint(path / "model") for need, path in needs.items()},
         "updates": result["updates"],
         **{name: round(sum(line[name] for line in metrics)) for name in ("seconds", "env_steps")},
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],

@@ -20,10 +20,11 @@ from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import pi_selection as pi
-from common import models, ranks
+from common import ranks
 from common.chat import Chat, first_message
 from common.episodes import Episode, Turn
 from common.policy import Student
+from common.run import origins
 from common.settings import Settings
 from envs import Env
 from envs.chores import JOBS, MACHINES, PLACES, THINGS, Chores
@@ -231,7 +232,7 @@ def main() -> None:
         parser.error(f"cannot write to {arguments.out}: {error.strerror}")
     for name in [arguments.model] if arguments.model else _SHAPES:
         pretrain(name, arguments.steps or _STEPS[name], arguments.out)
-        print(f"{arguments.out / name} has the hash {models.fingerprint(arguments.out / name)}.")
+        print(f"{arguments.out / name} has the hash {origins.fingerprint(arguments.out / name)}.")
 
 
 if __name__ == "__main__":

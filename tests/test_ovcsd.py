@@ -255,10 +255,53 @@ def test_only_the_action_is_trained(reply, trained):
     assert "so" not in reply or not mask[-8:].any()  # the words after the tags only repeat it
 
 
-def test_an_action_that_the_reply_does_not_spell_trains_the_whole_reply():
-    player = SimpleNamespace(pool=SimpleNamespace(env=SimpleNamespace(parse=str.upper)))
+def trained_text(reply, env=ENV):
+    """The reply with each token that is not trained as a dot."""
+    chat = Chat(make_tokenizer())
+    turn = Turn([1], [*chat.encode(reply), END], [], reply)
+    mask = ovcsd.action_tokens(SimpleNamespace(chat=chat, pool=SimpleNamespace(env=env)), turn)
+    pieces = zip(chat.spell(turn.reply), mask, strict=True)
+    return "".join(piece if trained else "." * len(piece) for piece, trained in pieces).replace("<|im_end|>", "$")
+
+
+@pytest.mark.parametrize(
+    "env", [ENV, SimpleNamespace(parse=lambda reply: reply.split("action>")[-1].strip() or "wait")]
+)
+@pytest.mark.parametrize(
+    ("before", "action", "after"),
+    [
+        ("<think><action>go</action></think>", "go", ""),
+        ("", "go", "<think>or <action>go</action></think>"),
+        ("<thinking>k</thinking>", "k", "<thinking>k</thinking>"),
+        ("<think><action>go</action>", "", ""),
+        ("<thinking>go", "", ""),
+        ("<think>go</think>", "", ""),
+    ],
+)
+def test_nothing_in_the_reasoning_is_an_action(env, before, action, after):
+    reply = before + action + after
+    assert ovcsd.action_of(env, Turn([1], [1], [], reply)) == action
+    assert trained_text(reply, env).rstrip(".$") == ("." * len(before) + action).rstrip(".")
+
+
+@pytest.mark.parametrize(
+    ("before", "trained"), [("", "go"), ("<think>go</think>", "go"), ("a<think>b</think>", "c\nd")]
+)
+def test_an_action_that_the_reply_does_not_spell_trains_the_text_after_the_reasoning(before, trained):
     with pytest.warns(UserWarning, match="rewrites actions"):
-        assert ovcsd.action_tokens(player, Turn([1], [5, 6, END], [], "go")).tolist() == [1, 1, 1]
+        assert trained_text(before + trained, SimpleNamespace(parse=str.upper)) == "." * len(before) + trained + "$"
+
+
+@pytest.mark.parametrize("opened", ["", "<think>\n"])  # by the template, so that no token spells it
+def test_searching_a_tail_finds_the_same_tokens_as_searching_the_whole_reply(opened, monkeypatch):
+    chat, draw = Chat(make_tokenizer()), random.Random(0)
+    decode = chat.decode
+    monkeypatch.setattr(chat, "decode", lambda reply: opened + decode(reply))
+    for _ in range(100):
+        reply = [*chat.encode("".join(draw.choices([" go", "he", "é", "漢", "\n", ">"], k=draw.randint(1, 40)))), END]
+        turn = Turn([1], reply, [], chat.decode(reply))
+        start, end = sorted(draw.sample(range(len(opened), len(turn.text) + 1), 2))
+        assert ovcsd._tokens_of(SimpleNamespace(chat=chat), turn, start, end) == chat.tokens_of(reply, start, end)
 
 
 @pytest.mark.parametrize("loss", [ovcsd.clipped_loss, sdar.grpo_loss])

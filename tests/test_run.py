@@ -14,8 +14,8 @@ from support import ROOT, SMALL, flags, launch, lines, make_model, make_tokenize
 import gats
 import opd_evolver
 from baselines import grpo, sft
-from common.episodes import wilson_interval
 from common.run import Run, folder, main, parse
+from common.run.metrics import wilson_interval
 from envs import UsageError
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from common import models, ranks
 from common.chat import Chat
 from common.rollouts import Player
+from common.run import origins
 from common.sampling import TransformersSampler
 from common.settings import Settings, require
 from envs import Step, UsageError
@@ -35,7 +36,7 @@ def watched(
             return future
 
     known = {field.name: settings[field.name] for field in fields(Settings) if field.name in settings}
-    known.update(student=models.resolve(student), precision="auto")
+    known.update(student=origins.resolve(student), precision="auto")
     cfg = Settings(**known)
     with closing(ShownPool(cfg.env, cfg.env_args, 1)) as pool:
         tokenizer = models.load_tokenizer(cfg.student)

@@ -3,7 +3,8 @@
 command_line.py    `main` reads the flags and starts a script
 loop.py            `Run`: start-up checks, the order of tasks, and what happens between two updates
 _machine.py        the checks of GPUs, threads and disk
-_evaluation.py     success on held-out tasks
+origins.py         which weights a model's name stands for
+_evaluation.py     success on held-out tasks; metrics.py describes episodes
 _logs.py           metrics and sample episodes; charts.py, health.py and report/ draw them and warn
 folder.py          the run folder; checkpoint.py and records.py write into it
 stopping.py        signals, and ranks that die

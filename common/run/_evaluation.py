@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from common import ranks
-from common.episodes import Episode, flatten, success_rate, summarize, turns_of, wilson_interval, without_faults
+from common.episodes import Episode, flatten, success_rate, turns_of, without_faults
 from common.rollouts import Player
+from common.run.metrics import summarize, wilson_interval
 from common.run.stopping import RunFault
 
 # An agent with a memory: it rolls out these tasks in order, seeded by a key, and may count things on the way.

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from common import ranks
 from common.chat import Chat
-from common.episodes import Episode, summarize, turns_of, without_faults
+from common.episodes import Episode, turns_of, without_faults
 from common.run import charts, folder, report
 from common.run.health import Health
+from common.run.metrics import summarize
 from common.settings import Settings
 
 _REFRESH = 30  # seconds after which an update rewrites report.html

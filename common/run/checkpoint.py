@@ -12,17 +12,34 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as sharded
+from transformers import GenerationConfig
 
-from common import ranks
+from common import models, ranks
 from common.policy import Student
 from common.run import folder
-from common.settings import require
+from common.settings import Settings, require
 
 
 def describe(update: int, states: list[Any]) -> str:
     """The text of state.json, with the method's own objects as they are now."""
     by_class = {type(state).__name__: vars(state) for state in states}
     return json.dumps({"format": folder.FORMAT, "update": update, "states": by_class})
+
+
+def save_model(student: Student, cfg: Settings, path: Path) -> None:
+    """As an ordinary Hugging Face folder, with exactly the weights that the sampler is given."""
+    weights = {name: weight.cpu() for name, weight in student.weights() if ranks.RANK == 0}
+    if ranks.RANK == 0:
+        plain = models.load_model(cfg.student)
+        for name, weight in plain.named_parameters():
+            weight.data = weights[name]
+        generation, plain.generation_config = plain.generation_config, GenerationConfig()
+        plain.save_pretrained(path)  # it would refuse some generation configs that load
+        stop_ids = models.load_chat(cfg.student, cfg).stop_ids
+        generation.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
+        generation.to_json_file(path / "generation_config.json")
+        student.tokenizer.save_pretrained(path)
+    ranks.barrier()
 
 
 def save(path: Path, description: str, student: Student) -> None:

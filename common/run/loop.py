@@ -21,7 +21,7 @@ from common import models, ranks
 from common.episodes import Episode
 from common.policy import Policy, Student
 from common.rollouts import Player
-from common.run import _evaluation, _machine, checkpoint, folder, records, stopping
+from common.run import _evaluation, _machine, checkpoint, folder, origins, records, stopping
 from common.run._evaluation import Evaluator, Measures, Stream
 from common.run._logs import Logs, episode_metrics
 from common.sampling import Sampler, TransformersSampler
@@ -76,7 +76,7 @@ class Run:
             require(self.splits.get("train") or not cfg.updates, f"{cfg.env} has no tasks in a split named 'train'.")
             self.folder = folder.choose(cfg, self._script)
             # A shipped model may change with the package, so a run records its name and keeps a copy to resume from.
-            self._shipped, copy = models.shipped_name(cfg.student), self.folder / "start"
+            self._shipped, copy = origins.shipped_name(cfg.student), self.folder / "start"
             self._recorded = replace(cfg, student=self._shipped or cfg.student)
             self.start = str(copy) if self._shipped and copy.is_dir() else cfg.student
             self._tokenizer = models.load_tokenizer(self.start)
@@ -137,7 +137,7 @@ class Run:
     @cached_property
     def origin(self) -> str:
         """Names the weights in `start`, the student before the first update. They must be what they were then."""
-        present, known = models.identity(self.start), self.remember(_Reference())
+        present, known = origins.identity(self.start), self.remember(_Reference())
         if known.digest is None:
             known.digest = present
         unchanged = known.digest in (present, _NO_FINGERPRINT)
@@ -310,13 +310,13 @@ def in_epochs(items: list[_Item], step: int, count: int, seed: str) -> list[_Ite
 
 def _settle(cfg: Settings) -> None:
     """Replace each name and `auto` by what it means here, and check that the extras are installed."""
-    cfg.student = models.resolve(cfg.student)
+    cfg.student = origins.resolve(cfg.student)
     if Path(cfg.env).is_file():
         cfg.env = str(Path(cfg.env).resolve())
     elif cfg.env.isidentifier():
         cfg.env = cfg.env.lower()
     for_tiny_models = cfg.env in ("chores", "mix", "passcode") or cfg.env.endswith(".py")
-    if models.shipped_name(cfg.student) and not for_tiny_models:
+    if origins.shipped_name(cfg.student) and not for_tiny_models:
         ranks.say("Warning: the tiny models know no English. For this environment, try --student SmolLM2-135M.")
     cfg.precision = "bf16" if models.compute_dtype(cfg) == torch.bfloat16 else "fp32"
     if cfg.engine == "auto":

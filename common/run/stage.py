@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common import models, ranks
-from common.run import _machine, folder, records, stopping
+from common.run import _machine, folder, origins, records, stopping
 from common.settings import Settings, require
 
 _OF_EVALUATION = ("eval_tasks", "eval_samples", "eval_temperature")  # they do not change the weights
@@ -27,8 +27,8 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
     decisive = {name: value for name, value in settings.items() if name not in {*folder.FREE_SETTINGS, *_OF_EVALUATION}}
     if not decisive["chat_template_kwargs"]:  # at its default it is no part of the folder's name
         del decisive["chat_template_kwargs"]
-    if models.shipped_name(settings["student"]):
-        decisive["student"] = models.fingerprint(settings["student"])  # it may change with the package
+    if origins.shipped_name(settings["student"]):
+        decisive["student"] = origins.fingerprint(settings["student"])  # it may change with the package
     digest = records.digest([module, decisive])
     out = Path("runs", "stages", f"{Path(settings['student']).name}-{Path(cfg.env).stem}-{digest}")
     if ranks.gather((out / "result.json").is_file())[0]:

@@ -1,0 +1,30 @@
+"""The numbers that describe a list of episodes."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from common.episodes import Episode, success_rate, turns_of, without_faults
+
+
+def summarize(episodes: list[Episode]) -> dict[str, Any]:
+    turns = turns_of(episodes := without_faults(episodes))
+    count = max(len(turns), 1)
+    scored = any(episode.score is not None for episode in episodes)
+    return {
+        "success": success_rate(episodes) if episodes else None,
+        **({"score": fmean(episode.score or 0 for episode in episodes)} if scored else {}),
+        "env_steps": len(turns),
+        "valid_actions": sum(turn.valid for turn in turns) / count,
+        "reply_length": sum(len(turn.ids("reply")) for turn in turns) / count,
+        "cut_off_replies": sum(turn.cut_off for turn in turns) / count,
+        "context_overflows": sum(episode.ending == "context_limit" for episode in episodes),
+    }
+
+
+def wilson_interval(rate: float, count: int) -> list[float]:
+    """The 95% interval of a success rate."""
+    z_squared = 1.96**2
+    centre = rate + z_squared / (2 * count)
+    radius = math.sqrt(z_squared * (rate * (1 - rate) / count + z_squared / (4 * count**2)))
+    return [min(max((centre + sign * radius) / (1 + z_squared / count), 0.0), 1.0) for sign in (-1, 1)]
