@@ -1,12 +1,20 @@
 PYTHON ?= python3
 
-.PHONY: demo test bench install
+.PHONY: demo test test-all bench install
 
 demo: .venv/.core
 	.venv/bin/python gats.py
 
+PYTEST = -m pytest --numprocesses 2 --dist loadfile
+QUICK = not (slow or alfworld or benchmark or browser or hub or vllm or gpu)
+
 test: install
-	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
+	.venv/bin/python $(PYTEST) -m "$(QUICK)"
+
+# All that `make test` leaves out. vLLM pins its own torch, so it may have an environment of its own.
+test-all: install
+	.venv/bin/python $(PYTEST) -m "not ($(QUICK)) and not vllm"
+	$(firstword $(wildcard .venv/vllm/bin/python) .venv/bin/python) -m pytest -m vllm tests/test_vllm.py
 
 bench: .venv/.alfworld .venv/trl/.installed
 	@games=$$(.ci/games) && ALFWORLD_DATA=$$games .venv/bin/python -m bench.speed .venv/trl/bin/python $(ARGS)

@@ -20,6 +20,9 @@ class Case:
     turns: int
     history: int | Literal["all"] = "all"
     distill: bool = False
+    group_size: int = GROUP_SIZE
+    new_tokens: int = NEW_TOKENS
+    may_stop: bool = True  # false: every reply has `new_tokens`, so that both sides do equal work
 
 
 CASES = {
@@ -27,6 +30,8 @@ CASES = {
     "multi_turn": Case(tasks=1, turns=8),
     "multi_turn_history_2": Case(tasks=1, turns=8, history=2),
     "distill": Case(tasks=4, turns=1, distill=True),
+    "long_replies": Case(tasks=1, turns=1, new_tokens=256, may_stop=False),
+    "distill_one_sample": Case(tasks=8, turns=1, distill=True, group_size=1),
 }
 
 
@@ -52,14 +57,15 @@ class Clock:
     def __init__(self) -> None:
         self.stages: dict[str, float] = defaultdict(float)
 
-    def watch(self, owner: Any, name: str, stage: str) -> None:
-        """Count the time spent in a method towards a stage."""
+    def watch(self, owner: Any, name: str, stage: str, only: Callable[..., bool] = lambda *_: True) -> None:
+        """Count the time spent in a method towards a stage, in those calls whose arguments pass `only`."""
         method: Callable[..., Any] = getattr(owner, name)
 
         def timed(*arguments: Any, **options: Any) -> Any:
             started = time.perf_counter()
             result = method(*arguments, **options)
-            self.stages[stage] += time.perf_counter() - started
+            if only(*arguments):
+                self.stages[stage] += time.perf_counter() - started
             return result
 
         setattr(owner, name, timed)

@@ -40,7 +40,7 @@ def limits(case: cases.Case, precision: str, updates: list[dict[str, Any]]) -> l
 def _costs(case: cases.Case, precision: str) -> dict[str, float]:
     """Seconds for one token of each kind, and for one optimiser step."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    ids, episodes = torch.randint(1000, (_ROWS, _LENGTH)), case.tasks * cases.GROUP_SIZE
+    ids, episodes = torch.randint(1000, (_ROWS, _LENGTH)), case.tasks * case.group_size
     seconds = {"teacher": 0.0, "teacher_head": 0.0}
 
     def head(model: Any) -> torch.Tensor:

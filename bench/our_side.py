@@ -1,4 +1,4 @@
-"""Our side of `make bench`: baselines/grpo.py itself, or a distillation loop over `common`, under a clock."""
+"""Our side of `make bench`: baselines/grpo.py or baselines/opd.py itself, under a clock."""
 
 import json
 import sys
@@ -6,29 +6,13 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from baselines import grpo
+from baselines import grpo, opd
 from bench import cases, openings, synthetic
 from common.episodes import Episode, flatten, turns_of
-from common.logits import token_kl
 from common.policy import Policy, Student
 from common.rollouts import Player
 from common.run import Run
-
-
-def _distill(cfg: grpo.Config) -> None:
-    """The loss of TRL's DistillationTrainer: reverse KL over the whole vocabulary. That of gats.py costs less."""
-    with Run(cfg, __file__) as run:
-        student, player = run.load()
-        teacher = Policy(cases.TEACHER, cfg)
-        _CLOCK.watch(teacher, "predict", "teacher")
-        for update in run.updates():
-            episodes = flatten(player.play(run.tasks(update), cfg.group_size, update))
-            for minibatch in student.minibatches(episodes):
-                for batch in minibatch:
-                    kl = token_kl(teacher.predict(batch), student.predict(batch), "reverse")
-                    student.backward(batch.token_mean(kl))
-                student.step()
-            run.log(episodes)
+from common.sampling import TransformersSampler
 
 
 def _work(episodes: list[Episode]) -> dict[str, Any]:
@@ -44,21 +28,26 @@ def _work(episodes: list[Episode]) -> dict[str, Any]:
 
 def _main(job: cases.Job, out: str) -> None:
     case, episodes = cases.CASES[job.case], list[Episode]()
-    roll_out, updates = Player.play, Run.updates
+    roll_out, updates, make_sampler = Player.play, Run.updates, TransformersSampler.__init__
 
-    def roll_out_and_reward(*arguments: Any) -> list[list[Episode]]:
-        episodes[:] = flatten(groups := roll_out(*arguments))
+    def roll_out_and_reward(*arguments: Any, **options: Any) -> list[list[Episode]]:
+        episodes[:] = flatten(groups := roll_out(*arguments, **options))
         for member, episode in enumerate(episodes):
             episode.success = bool(cases.reward(member))
         return groups
 
-    def timed_updates(run: Run) -> Iterator[int]:
+    def timed_updates(run: Run, **_: Any) -> Iterator[int]:
         for update in updates(run):
             _CLOCK.start()
             yield update
             _CLOCK.stop(lambda: _work(episodes))
 
+    def make_sampler_with_stop_ids(sampler: TransformersSampler, cfg: Any, vocabulary: int, ids: list[int]) -> None:
+        make_sampler(sampler, cfg, vocabulary, ids if case.may_stop else [])
+
     for owner, name, stand_in in [
+        (TransformersSampler, "__init__", make_sampler_with_stop_ids),
+        (Run, "show", lambda *_: None),  # it scores one episode for the report, now and then
         (Player, "play", roll_out_and_reward),
         (Run, "updates", timed_updates),
         (Run, "tasks", lambda _, update: job.tasks[update - 1]),
@@ -66,25 +55,29 @@ def _main(job: cases.Job, out: str) -> None:
         setattr(owner, name, stand_in)
     _CLOCK.watch(Player, "play", "rollouts")
     _CLOCK.watch(Student, "step", "optimiser")
-    cfg = grpo.Config(
+    _CLOCK.watch(Policy, "predict", "teacher", only=lambda policy, *_: not isinstance(policy, Student))
+    settings: dict[str, Any] = dict(
         student=cases.STUDENT,
         env="alfworld" if case.turns > 1 else openings.__file__,
         env_args=cases.ENV_ARGS if case.turns > 1 else {"openings": job.openings},
         out=out,
         updates=len(job.tasks),
-        group_size=cases.GROUP_SIZE,
+        group_size=case.group_size,
         max_turns=case.turns,
-        max_new_tokens=cases.NEW_TOKENS,
+        max_new_tokens=case.new_tokens,
         history=case.history,
         lr=cases.LR,
-        minibatch_turns=case.tasks * cases.GROUP_SIZE * case.turns,
+        minibatch_turns=case.tasks * case.group_size * case.turns,
         eval_tasks=0,
         save_every=0,
         precision=job.precision,
         engine="transformers",
         **job.settings,
     )
-    (_distill if case.distill else grpo.train)(cfg)
+    if case.distill:  # reverse KL over the whole vocabulary, as in TRL's DistillationTrainer
+        opd.train(opd.Config(**settings, teacher=cases.TEACHER, kl="reverse"))
+    else:
+        grpo.train(grpo.Config(**settings))
 
 
 _CLOCK = cases.Clock()

@@ -46,6 +46,8 @@ def _job(name: str, precision: Literal["bf16", "fp32"], updates: int) -> cases.J
     games = sorted(env.splits()["seen"])
     tasks = random.Random(0).sample(games, len(games))[: count * (_WARM_UP + updates)]
     prompts = {task: first_message("", env.instructions, env.reset(task)) for task in tasks}
+    if cases.CASES[name].group_size == 1:  # with the room first, even the instructions are no shared prefix
+        prompts = {task: f"{env.reset(task)}\n\n{env.instructions}" for task in tasks}
     env.close()
     return cases.Job(name, precision, [tasks[i : i + count] for i in range(0, len(tasks), count)], prompts, {})
 
@@ -112,8 +114,8 @@ def _report(name: str, results: dict[str, list[_Update]], limits: list[float]) -
 
 def _main(
     trl_python: str,
-    only: Literal["single_turn", "multi_turn", "multi_turn_history_2", "distill"] | None = None,
-    updates: Literal[1, 2, 3, 4, 5] = 2,
+    only: str | None = None,
+    updates: Literal[1, 2, 3, 4, 5] = 3,
     precision: Literal["bf16", "fp32"] | None = None,
 ) -> None:
     """Time whole updates against TRL's.
@@ -124,6 +126,8 @@ def _main(
         updates: how many are timed, after two to warm up
         precision: by default, the one in which this CPU multiplies faster
     """
+    if only and only not in cases.CASES:
+        raise UsageError(f"--only must be one of {', '.join(cases.CASES)}.")
     precision = precision or limit.faster_precision()
     print(f"{cases.STUDENT}, {precision}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     os.environ.update(_ENVIRONMENT)  # for all processes that are timed

@@ -105,7 +105,7 @@ def _rewards(completions: list[Any], member: list[int] | None = None, **_: Any) 
 
 def _main(job: cases.Job, out: str) -> None:
     case, tasks = cases.CASES[job.case], [task for update in job.tasks for task in update]
-    rows_a_task = cases.GROUP_SIZE * (1 if case.history == "all" else case.turns)
+    rows_a_task = case.group_size * (1 if case.history == "all" else case.turns)
     settings = {
         "output_dir": out,
         "use_cpu": True,
@@ -113,7 +113,8 @@ def _main(job: cases.Job, out: str) -> None:
         "model_init_kwargs": {"dtype": "float32"},  # the master weights, as on our side
         "learning_rate": cases.LR,
         "max_steps": len(job.tasks),
-        "max_completion_length": cases.NEW_TOKENS,
+        "max_completion_length": case.new_tokens,
+        "generation_kwargs": None if case.may_stop else {"min_new_tokens": case.new_tokens},
         "gradient_accumulation_steps": case.tasks * rows_a_task // job.settings["per_device_train_batch_size"],
         "shuffle_dataset": False,
         "save_strategy": "no",
@@ -138,7 +139,7 @@ def _main(job: cases.Job, out: str) -> None:
             args=trl.GRPOConfig(**settings, num_generations=rows_a_task, loss_type="grpo", beta=0.0),
             train_dataset=Dataset.from_dict({"prompt": tasks if case.turns > 1 else chats}),
         )
-    trainer.add_callback(_Timer(trainer, rows_a_task // cases.GROUP_SIZE))
+    trainer.add_callback(_Timer(trainer, rows_a_task // case.group_size))
     try:
         trainer.train()
     finally:

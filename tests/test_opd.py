@@ -39,8 +39,8 @@ def rollouts(monkeypatch):
     """The turns of each call to `play`."""
     calls, play = [], Player.play
 
-    def record(*arguments):
-        groups = play(*arguments)
+    def record(*arguments, **options):
+        groups = play(*arguments, **options)
         calls.append(turns_of(flatten(groups)))
         return groups
 
