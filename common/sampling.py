@@ -18,6 +18,7 @@ from common.settings import Settings
 Reply = tuple[list[int], list[float]]  # the sampled ids, and their log-probabilities at the sampling temperature
 
 _FEW_TOKENS, _WIDE = 32, 256  # where `_linear_on_cpu` pays
+_VERY_WIDE = 2048  # from here on it is as fast for many tokens too
 _ON_MKL = ranks.DEVICE.type == "cpu" and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
@@ -94,9 +95,11 @@ class TransformersSampler:
         self.sleep()
         for name, weight in weights:
             self._model.get_parameter(name).data = weight  # no copy: one fp32 process shares the trainer's memory
-        for layer in self._wide_layers:  # these copies are no larger than the gradients, which do not exist now
+        for layer in self._wide_layers:
             blocked = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 8)  # a usual count of tokens
             layer.forward = partial(_linear_on_cpu, layer, blocked)  # type: ignore[method-assign]
+            if self._flat and layer.in_features >= _VERY_WIDE and layer is not self._model.get_output_embeddings():
+                layer.weight.data = layer.weight.data.new_empty(0)  # or a large frozen model would be held twice
 
     def submit(self, episode: int, prompt: list[int], temperature: float, seed: int) -> Future[Reply]:
         cache = self._caches.setdefault(episode, _Cache())
@@ -210,7 +213,7 @@ class TransformersSampler:
 
 def _linear_on_cpu(layer: nn.Linear, blocked: Tensor, inputs: Tensor) -> Tensor:
     """MKL rearranges the weight in every call, which few tokens do not repay. oneDNN takes it ready `blocked`."""
-    if inputs.numel() > _FEW_TOKENS * layer.in_features:
+    if inputs.numel() > _FEW_TOKENS * layer.in_features and layer.weight.numel():
         return F.linear(inputs, layer.weight, layer.bias)
     return torch.ops.mkldnn._linear_pointwise.default(inputs, blocked, layer.bias, "none", [], "")
 

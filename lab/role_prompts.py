@@ -38,6 +38,7 @@ class Config(evolver.Config):
     max_turns: int | None = 2  # of the executor
     maintenance_turns: int = 2  # of the maintainer
     micro_batch_tokens: int = 2048  # in one forward pass
+    parallel_episodes: int = 10  # at 1.7B, the cache takes 0.4 MB a token
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"  # finds the selector's candidates
     retrieved: int = 2  # candidates from each tier
     listed_records: int = 6  # the newest, in the maintainer's prompt

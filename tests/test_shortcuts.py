@@ -254,6 +254,19 @@ def test_the_samplers_linear_layers_give_the_same_product_for_few_tokens_and_man
     assert min(counts) <= sampling._FEW_TOKENS < max(counts)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_sampler_holds_a_very_wide_layer_only_once(tmp_path, monkeypatch, tied):
+    monkeypatch.setattr(sampling, "_VERY_WIDE", sampling._WIDE)
+    student = make_model(tmp_path, hidden_size=sampling._WIDE, initializer_range=0.05, tie_word_embeddings=tied)
+    player, plain = player_of(student), plain_model(student)
+    with player.awake():
+        held = player.sampler._model.model.layers[0].mlp.up_proj.weight.numel()
+        turns = turns_of(flatten(player.play(["train 0", "train 1"], 4, 0)))
+    assert (held == 0) == sampling._ON_MKL
+    for turn in turns:
+        torch.testing.assert_close(torch.tensor(turn.logprobs), naive_logprobs(plain, turn, 0.6), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("history", ["all", 0, 1])
 @pytest.mark.usefixtures("any_attention")
 def test_the_samplers_cache_forgets_finished_episodes_and_stays_right(student, history, monkeypatch):
