@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
 
@@ -12,9 +11,9 @@ from tokenizers.decoders import DecodeStream
 
 from common.episodes import Turn
 from common.settings import require
+from envs import undated_template
 
 _MARK = "@@@@"
-_TODAY = datetime(2024, 7, 26)  # for templates that write the date, so that no run depends on it
 
 
 def first_message(hint: str, instructions: str, opening: str) -> str:
@@ -32,7 +31,8 @@ class Chat:
     def __init__(
         self, tokenizer: Any, *, template_kwargs: Mapping[str, Any] | None = None, stop_ids: Iterable[int] = ()
     ) -> None:
-        self._tokenizer, self._options = tokenizer, {"strftime_now": _TODAY.strftime, **(template_kwargs or {})}
+        self._tokenizer = tokenizer
+        self._options = {"chat_template": undated_template(tokenizer), **(template_kwargs or {})}
         encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
         self._encode = lru_cache(1024)(partial(encode, split_special_tokens=True))  # a group sees the same texts
         self._encode_with_markers = lru_cache(1024)(encode)

@@ -7,6 +7,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from datetime import date
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,14 @@ class Env(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Optional: release what the environment holds."""
+
+
+def undated_template(tokenizer: Any) -> str:
+    """The chat template with a fixed day wherever it writes today's date, so that no reply depends on that."""
+    day = date(2024, 7, 26)
+    return re.sub(
+        r"strftime_now\((['\"])(.*?)\1\)", lambda call: repr(day.strftime(call[2])), tokenizer.get_chat_template()
+    )
 
 
 def after_reasoning(reply: str) -> str:

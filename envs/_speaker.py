@@ -16,16 +16,14 @@ import re
 import tempfile
 import threading
 from contextlib import suppress
-from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import UsageError, after_reasoning, require_packages
+from envs import UsageError, after_reasoning, require_packages, undated_template
 
 DEFAULT_MODEL = "Qwen/Qwen3-4B-Instruct-2507"  # holds a role, answers without reasoning first, and takes only 8 GB
 _LOCAL_TOKENS = 512  # an endpoint gets no limit, since a reasoning model may need thousands
-_TODAY = datetime(2024, 7, 26)  # for chat templates that state the date, which must not change a reply
 _TRIES = 3  # for a reply that can be used
 _RETRIES, _TIMEOUT = 5, 120  # the client waits and repeats a request that was rate-limited, timed out or failed
 _ONE_AT_A_TIME = threading.Lock()  # threads share the local model
@@ -128,8 +126,9 @@ def _ask_local(name: str, messages: Messages) -> str:
         markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         for marker in markers:
             messages = [m | {"content": m["content"].replace(marker, f"{marker[0]} {marker[1:]}")} for m in messages]
+        template = undated_template(tokenizer)
         text = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, enable_thinking=False, strftime_now=_TODAY.strftime, tokenize=False
+            messages, chat_template=template, add_generation_prompt=True, enable_thinking=False, tokenize=False
         )
         prompt = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)
         length = prompt["input_ids"].shape[1]

@@ -253,7 +253,7 @@ def _tasks(root: Path, folder: str) -> list[str]:
 def _read_game(path: Path) -> dict[str, Any]:
     """A game file has its own grammar, and the instructions, the skills and the expert fit only the present one."""
     game = json.loads(path.read_text())
-    if game.get("solvable") and re.search(r'template :: "put \S+ in/on ', game["grammar"]):
+    if game.get("solvable") and re.search(r'template :: "put \S+ in/on ', game.get("grammar", "")):
         raise UsageError(
             f"The ALFWorld game {path} has the old grammar, with `put X in/on Y` for `move X to Y`. "
             "Run `alfworld-download -f` to replace the games."

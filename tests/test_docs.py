@@ -74,7 +74,7 @@ def test_the_readme_counts_a_methods_lines_to_within_a_twentieth(name):
 def test_the_readmes_loop_is_that_of_opd():
     (loop,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     source = [line for line in (ROOT / "baselines" / "opd.py").read_text().split("\n") if "run.show" not in line]
-    assert textwrap.indent(loop, " " * 12) in "\n".join(source)
+    assert textwrap.indent(loop, " " * 8) in "\n".join(source)
 
 
 def blank(text):

@@ -95,7 +95,9 @@ def test_a_slip_is_context_and_is_not_trained_on():
 
 
 def test_a_run_resumes_from_its_own_copy_when_the_shipped_model_changes(tmp_path, monkeypatch, student):
-    monkeypatch.setattr(models, "_SHIPPED", Path(shutil.copytree(ROOT / "lab" / "models", tmp_path / "shipped")))
+    monkeypatch.setattr(
+        "common.run.origins._SHIPPED", Path(shutil.copytree(ROOT / "lab" / "models", tmp_path / "shipped"))
+    )
     short = ["--eval_tasks", 1, "--lora_rank", 2, "--invalid_penalty", 1]  # with LoRA, the checkpoint needs its base
     for name, updates in (("whole", 3), ("parts", 1)):
         grpo.train(laptop(grpo, *short, "--updates", updates, "--out", tmp_path / name))

@@ -7,6 +7,7 @@ import string
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -73,24 +74,25 @@ def rendered(tokenizer, *texts, **options):
 
 @pytest.mark.benchmark
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_real_templates_give_their_own_ids(name):
+def test_real_templates_give_their_own_ids(name, monkeypatch):
     if not REAL.is_dir():
         pytest.skip("BENCHMARK_DATA has no chat_templates/")
     markers, thinks = TEMPLATES[name]
     tokenizer = with_think_tokens((REAL / f"{name}.jinja").read_text())
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": markers.split()[0]})
     tokenizer.add_tokens(markers.split(), special_tokens=True)
-    chat, today = Chat(tokenizer), {"strftime_now": datetime(2024, 7, 26).strftime}
+    chat = Chat(tokenizer)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: datetime(2024, 7, 26)))
     assert chat.thinks == thinks
     assert Chat(tokenizer, template_kwargs=OFF).thinks == (name in ("gptoss", "deepseekv3"))  # they have no switch
-    assert chat.opening("the task") == rendered(tokenizer, "the task", **today)
+    assert chat.opening("the task") == rendered(tokenizer, "the task")
 
     reply = chat.encode_reply("go")
     assert after_reasoning(chat.decode(reply)).strip() == "go"
     assert [token in chat.stop_ids for token in reply] == [False] * (len(reply) - 1) + [True]
     second = chat.prompt("the task", [Turn(chat.opening("the task"), reply, [], observation="here")])
     if "<think>" not in tokenizer.decode(second):  # a template deletes earlier reasoning, and we keep it
-        assert second == rendered(tokenizer, "the task", "go", "here", **today)
+        assert second == rendered(tokenizer, "the task", "go", "here")
 
 
 @pytest.mark.parametrize("legacy", [False, True])

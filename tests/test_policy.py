@@ -87,7 +87,7 @@ def test_a_teacher_with_other_ids_is_refused_and_another_stop_token_warns(studen
 
 @pytest.mark.parametrize("broken", ["_mask", "causal_lower_right"])
 def test_auto_packing_falls_back_to_rows_when_the_tree_disagrees(broken, student, monkeypatch):
-    assert Policy(student, Settings())._tree
+    assert Policy(student, Settings()).packs_trees
     monkeypatch.setattr(attention, broken, lambda *_: None)
     policy, episodes = Policy(student, Settings()), random_episodes(0)
     for turn, logprobs in policy.score(episodes).items():

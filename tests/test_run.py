@@ -42,7 +42,7 @@ def test_help_explains_every_setting(capsys):
     with pytest.raises(SystemExit):
         parse(gats.Config, gats.LAPTOP, ["--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert "M_T: the teacher's success" in text and "--seed SEED decides the order" in text
+    assert "M_T, for --schedule gap" in text and "--seed SEED decides the order" in text
 
 
 def test_a_run_folder_holds_what_it_promises(settings):
