@@ -78,6 +78,7 @@ def test_runs_are_compared_only_with_those_from_the_same_weights(tmp_path):
     by_task.draw(plan, records, tmp_path / "figure.png")
 
 
+@pytest.mark.slow
 def test_arms_run_apart_join_the_published_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(reproduce, "_LAB", tmp_path)
     (plan := tmp_path / "plan.yaml").write_text(PLAN)

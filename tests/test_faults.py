@@ -25,6 +25,7 @@ from common.run.stopping import RunFault
 from common.settings import Settings
 from envs import UsageError
 
+pytestmark = pytest.mark.slow
 FRAGILE = str(ROOT / "tests" / "fragile.py")
 METHODS = ["gats", "ovcsd", "pi_selection", "opd_evolver"]
 # The update that a hook is in, and replies that mean something to OPD-Evolver.

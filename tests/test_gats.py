@@ -216,6 +216,7 @@ def test_sft_learns_the_expert_and_can_teach(student, tmp_path, skills, monkeypa
     assert gats.prepare_teacher(gats.Config(**SMALL, student=student, teacher=str(tmp_path)))[1] >= 0.9
 
 
+@pytest.mark.slow
 def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     settings |= {"teacher_score": None, "teacher_updates": 3, "updates": 1}

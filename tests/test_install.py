@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from support import ROOT, flags, launch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(tmp_path, source):

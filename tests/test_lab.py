@@ -111,6 +111,7 @@ def test_a_run_resumes_from_its_own_copy_when_the_shipped_model_changes(tmp_path
     assert whole == parts != start
 
 
+@pytest.mark.slow
 def test_gats_learns_lets_go_and_passes_its_teacher(tmp_path):
     """The regression test of learning: the demo's own settings."""
     teacher, run = tmp_path / "teacher", tmp_path / "run"
@@ -204,6 +205,7 @@ def test_columns_claims_of_no_gain_and_rank_correlations(tmp_path):
     report.draw(plan, records, tmp_path / "figure.png")
 
 
+@pytest.mark.slow
 def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path, capsys):
     plan, out = tmp_path / "plan.yaml", tmp_path / "a folder"
     plan.write_text(PLAN.replace("1e-4", "-1"))
@@ -259,6 +261,7 @@ def test_a_run_that_waits_for_another_keeps_no_core_idle(tmp_path, monkeypatch):
     assert ended == ["other", "last", "slow", "its_test"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_every_run_and_the_same_command_resumes(tmp_path):
     (tmp_path / "plan.yaml").write_text(PLAN.replace("--updates 2", "--updates 12 --save_every 1"))
     command = [sys.executable, "-m", "lab.reproduce", str(tmp_path / "plan.yaml"), "--out", str(tmp_path / "out")]

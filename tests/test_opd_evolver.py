@@ -354,6 +354,7 @@ def test_evaluation_starts_empty_and_changes_no_training_memory(evolves, one_upd
 
 
 @pytest.mark.parametrize(("where", "calls"), [("write", 9), ("learn", 2), ("learn", 4)])
+@pytest.mark.slow
 def test_an_interrupted_run_ends_with_the_same_weights_and_memory(evolves, monkeypatch, where, calls, tmp_path):
     settings = evolves | {"updates": 4, "rounds": 2, "save_every": 1, "tasks_per_update": 1, "maintenance_turns": 1}
     straight = tmp_path.parent / "straight evolver"
@@ -417,6 +418,7 @@ def test_it_trains_in_a_mixture_and_is_evaluated_elsewhere(evolves):
     assert list(result(run)["final"]) == list(result(run)["final_no_memory"]) == ["away"]
 
 
+@pytest.mark.slow
 def test_in_the_lab_memory_wins_and_the_slow_loop_teaches_the_selector_to_use_it(tmp_path, monkeypatch):
     shares = []
     ends = []

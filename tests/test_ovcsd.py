@@ -538,6 +538,7 @@ def test_a_run_does_not_resume_with_another_reference(rescues, tmp_path):
         ovcsd.train(ovcsd.Config(**rescues | {"updates": 2, "tasks_per_update": 1}))
 
 
+@pytest.mark.slow
 def test_ovcsd_learns_a_world_in_which_grpo_has_barely_begun(tmp_path):
     finals = []
     for method in (ovcsd, grpo):

@@ -569,6 +569,7 @@ def test_the_scripted_judge_blames_the_last_two_mistakes():
     assert pi.judged_steps(scripted.judge(pi.request("judge", ENV, [failed])), len(answers)) == [2, 4]
 
 
+@pytest.mark.slow
 def test_its_own_trajectory_teaches_and_another_tasks_does_not(tmp_path):
     own, other = (laptop(tmp_path / k, f"--pi={k}", "--score_tasks=24") for k in ("action", "mismatched"))
     assert own["before"]["test"] < 0.05 and own["pass@1"] > 0.5 and other["pass@1"] < 0.2

@@ -19,6 +19,8 @@ import ovcsd
 import pi_selection
 from baselines import grpo, mem_evolve, reasoning_bank, sdar, sft, skill0
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two_ranks(student, teacher, speller, tmp_path_factory):

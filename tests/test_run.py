@@ -98,6 +98,7 @@ settings.main(gats.train, gats.Config, gats.LAPTOP)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_exactly_as_one_that_was_not(settings, tmp_path):
     settings |= {"updates": 5, "save_every": 2, "eval_tasks": 2, "teacher_score": 0.9}
     launch(["-c", KILLED_WHILE_SAVING, *flags(**settings)], status=-signal.SIGKILL)
@@ -128,7 +129,7 @@ def test_resuming_with_other_settings_is_refused_by_name(settings, student, tmp_
     with pytest.raises(UsageError, match="another script"):
         grpo.train(grpo.Config(**SMALL, student=student, out=settings["out"]))
     assert outcome(settings["out"]) == before
-    for_sft = SMALL | {"student": student, "out": str(tmp_path / "clone"), "score_tasks": 1}
+    for_sft = SMALL | {"student": student, "out": str(tmp_path / "sft"), "score_tasks": 1}
     sft.train(sft.Config(**for_sft))
     with pytest.raises(UsageError, match="--updates was 2 and is now 3"):  # its learning rate depends on --updates
         sft.train(sft.Config(**for_sft | {"updates": 3}))

@@ -1,4 +1,4 @@
-# On top of alfworld_cpu.yaml, for baselines.opd. Few and short episodes, since a CPU scores 20 tokens a second at 1.7B.
+# On top of alfworld_cpu.yaml, for baselines.opd. Few and short episodes, since a core scores about 20 tokens a second at 1.7B.
 teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct
 precision: fp32
 updates: 26
