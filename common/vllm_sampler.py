@@ -116,4 +116,5 @@ def _as_trained(model: torch.nn.Module, vocabulary: int, config: PreTrainedConfi
 def _worth_showing(log: logging.LogRecord) -> bool:
     """vLLM only warns of weights that it was not given, and would sample with random ones. Rotary tables need none."""
     require("not loaded" not in log.msg, f"This student needs --engine transformers. vLLM says: {log.getMessage()}")
-    return not log.getMessage().endswith("RotaryEmbedding: Failed to load weights")
+    layer = log.getMessage().removesuffix(": Failed to load weights")
+    return not layer.endswith(("RotaryEmbedding", "ParallelLMHead"))  # a tied head gets the embedding's

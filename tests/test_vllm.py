@@ -76,7 +76,8 @@ def test_torch_is_the_one_that_vllm_pins():
 @pytest.mark.vllm
 @pytest.mark.parametrize(("ranks", "lora_rank"), [(1, 4), (2, 0), (2, 4)])
 def test_vllm_on_the_cpu_plays_the_trainers_policy(settings, tmp_path, ranks, lora_rank):
-    check_a_run(settings | {"engine": "vllm", "lora_rank": lora_rank}, tmp_path, ranks, ON_CPU, 1e-3)
+    output = check_a_run(settings | {"engine": "vllm", "lora_rank": lora_rank}, tmp_path, ranks, ON_CPU, 1e-3)
+    assert "Failed to load" not in output  # with two ranks, the head is tied
 
 
 @pytest.mark.vllm
@@ -94,7 +95,7 @@ def test_every_weight_reaches_vllm_or_the_student_is_refused(folder, kind):
 
 
 @pytest.mark.vllm
-def test_only_the_warning_about_rotary_tables_is_hidden(folder):
+def test_only_harmless_warnings_are_hidden(folder):
     output = (folder / "output.txt").read_text()
     assert "RotaryEmbedding" not in output and "RMSNorm: Failed to load weights" in output
     for layer, shown in [("Llama3RotaryEmbedding", False), ("VocabParallelEmbedding", True)]:
