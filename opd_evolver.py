@@ -519,6 +519,7 @@ MAINTAIN = (
     '{"op": "merge", "ids": [1, 2], "key": "...", "body": "..."} replaces two of one tier by a new one, '
     '{"op": "delete", "id": 1} removes one, and {"op": "done"} ends your work.'
 )
+_AFTER_LOOKUP = "\n\nReply with your next operation, as JSON alone."  # or a small model only repeats the records
 _LONGEST_LISTING = 200  # characters of a goal or a key in the maintainer's prompt
 _LOOKUP_RECORDS = 5  # that a lookup shows
 _SIMILAR_PAIRS = 10  # that the teacher sees
@@ -567,7 +568,7 @@ def operate(memory: Memory, reply: str) -> tuple[str, bool]:
     if operation == "lookup" and query:
         (hits,) = memory.nearest([query], _LOOKUP_RECORDS)
         lines = [f"{record.id} {record.tier}: {record}" for record, _ in hits]
-        return section("The nearest records:", lines) or "The memory is empty.", True
+        return (section("The nearest records:", lines) or "The memory is empty.") + _AFTER_LOOKUP, True
     if operation == "delete":
         if not ids_are_valid or len(ids) != 1:
             return "Error: delete takes the id of one record that exists.", False

@@ -31,6 +31,7 @@ Where the paper is silent or we depart from it:
     torchrun --nproc_per_node 8 pi_selection.py --student Qwen2.5-7B --pool mixed --select contrast
 """
 
+import hashlib
 import math
 import random
 import re
@@ -171,8 +172,8 @@ REQUESTS = {  # to the writer and the judge, after the task and its attempts
     "checklist": "Compare the two attempts, and write a checklist that would have turned the failure into a success. "
     f"Use the headings {', '.join(SECTIONS)}, each on a line of its own. Under each, give short orders, one a line. "
     "A section may be empty.",
-    "judge": "Which steps are most to blame for the failure? Name one or two by their actions' numbers. End with "
-    "a line such as:\nSteps: 2, 5",
+    "judge": "Now review that attempt. Which of its numbered actions is most to blame for the failure? Name one, or at "
+    "most two. Answer in plain words, in this form: Action N is most to blame, because ...",
 }
 
 
@@ -561,9 +562,17 @@ def written_hint(kind: str, reply: str) -> str | None:
 
 
 def judged_steps(reply: str, length: int) -> list[int] | None:
-    """The one or two steps of a judge's last verdict, if a rollout of this length has them."""
+    """The one or two steps of a judge's last verdict, if a rollout of this length has them.
+
+    A verdict is a line such as "Steps: 2, 5", or else a sentence that blames actions by their numbers.
+    """
     reply = re.sub(r"\(.*?\)", "", reply)  # "Steps: 3 (go to desk 1)" names one step
     verdicts = re.findall(r"(?i)steps?\W*:\W*((?:\d+(?:[ ,&*#]|and|steps?|actions?)*)+)", reply)
+    if not verdicts:
+        for clause in re.split(r"(?i)[.!\n]|because", reply):
+            named = re.findall(r"(?i)\b(?:action|step)s?[ *#]+(\d+(?:[ ,&*]+(?:and )?\d+)*)", clause)
+            if named and "blame" in clause.lower() and not re.search(r"(?i)\bnot\b|n't", clause):
+                verdicts.append(" ".join(named))
     if not verdicts:
         return None
     numbers = re.findall(r"\d{1,9}", verdicts[-1])
@@ -882,6 +891,17 @@ def _pin_hints(cfg: Config, run: Run, selection: Selection, hints: dict[str, str
 # if the file is missing or was made from other inputs. `identify` checks a line, and gives what no two may share.
 
 
+def _requests_as_cached() -> dict[str, str]:
+    """REQUESTS, for the stages' digests. Verdicts that were stored under the judge's first wording stay valid."""
+    if hashlib.sha256(REQUESTS["judge"].encode()).hexdigest()[:8] != "a295e1d7":  # a fork has reworded it
+        return REQUESTS
+    first_wording = (
+        "Which steps are most to blame for the failure? Name one or two by their actions' numbers. End with "
+        "a line such as:\nSteps: 2, 5"
+    )
+    return REQUESTS | {"judge": first_wording}
+
+
 def prepare(cfg: Config, run: Run, student: Student, player: Player, given: Inputs, tasks: list[str]) -> dict[str, Any]:
     """The steps before training, which end in selection.jsonl. Returns what goes into result.json."""
     own_hints = by_task(given.own_hints)
@@ -904,7 +924,7 @@ def prepare(cfg: Config, run: Run, student: Student, player: Player, given: Inpu
             in_task_order += pools[task]
         return in_task_order
 
-    writing = [given.writer.identity, cfg.answer_tokens, REQUESTS, ADVICE] if given.writer else None
+    writing = [given.writer.identity, cfg.answer_tokens, _requests_as_cached(), ADVICE] if given.writer else None
     candidates = given.stages.get("candidates", Candidate, [plans, given.own_hints, ATTEMPT, writing], build, check)
     require(candidates, "No task has a hint. If no rollout succeeded, raise --pool_rollouts or --max_turns. See above.")
 
@@ -986,7 +1006,7 @@ def score_candidates(
             raise ValueError("these are not steps of a failed rollout that is scored. Steps count from 1.")
         return errors.task, errors.number
 
-    judging = [given.judge.identity, cfg.answer_tokens, REQUESTS["judge"]] if given.judge else None
+    judging = [given.judge.identity, cfg.answer_tokens, _requests_as_cached()["judge"]] if given.judge else None
     inputs: list[Any] = [rollouts, cfg.judged_rollouts, judging]
     find = partial(find_errors, cfg, player.pool.env, given.judge, rollouts)
     errors = given.stages.get("errors", Errors, inputs, find, check)

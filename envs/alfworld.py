@@ -37,7 +37,10 @@ _INSTRUCTIONS = (
     "X is an object and Y a place, each with its number."
 )
 # These end the first observation: a small model follows only what it has just read.
-_ASK_REASONING = "Reason briefly in <think> </think> tags, then give one command in <action> </action> tags."
+_ASK_REASONING = (  # without an example, SmolLM2-1.7B often leaves its thought open
+    "Reason briefly, then give one command, as in this example:\n"
+    "<think>A mug is often on a shelf.</think><action>go to shelf 2</action>"
+)
 _ASK_BARE = "Reply with one command, such as:\ngo to shelf 2"
 _GENERAL_SKILLS = (
     "Search the likeliest places for the object first, and do not return to a place that you have searched.",

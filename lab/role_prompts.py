@@ -7,6 +7,7 @@ fails. The memory is what the model itself writes about those attempts.
 
 import json
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,7 +39,7 @@ class Config(evolver.Config):
     max_turns: int | None = 2  # of the executor
     maintenance_turns: int = 2  # of the maintainer
     micro_batch_tokens: int = 2048  # in one forward pass
-    parallel_episodes: int = 10  # at 1.7B, the cache takes 0.4 MB a token
+    parallel_episodes: int = 8  # at 1.7B, the cache takes 0.4 MB a token
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"  # finds the selector's candidates
     retrieved: int = 2  # candidates from each tier
     listed_records: int = 6  # the newest, in the maintainer's prompt
@@ -100,7 +101,11 @@ def _evolver_roles(cfg: Config, run: Run, player: Player, env: Env, pairs: _Atte
         yield "select", evolver.select(cfg, player, memory, tasks, "select", cfg.temperature)
     if "execute" in cfg.roles:
         hints = [evolver.notes([memory[id] for id in task.selected]) for task in tasks[::2]]
-        yield "execute", player.play_each([task.task for task in tasks[::2]], "execute", hints=hints)
+        episodes = player.play_each([task.task for task in tasks[::2]], "execute", hints=hints)
+        yield "execute, and the game accepts the command", episodes
+        for turn in turns_of(episodes):
+            turn.valid = bool(re.search("<action>.+</action>", after_reasoning(turn.text), re.DOTALL))
+        yield "execute", episodes
     if "maintain" in cfg.roles and memory.records:  # a copy for each game, as the memory was at that share of the games
         sizes = [max(len(memory.records) * (i + 1) // len(pairs), 1) for i in range(len(pairs))]
         copies = [memory.copy((size, 0)) for size in sizes]

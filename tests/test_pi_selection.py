@@ -244,6 +244,29 @@ def test_verdicts_of_a_judge():
     assert [pi.judged_steps(reply, 4) for reply in replies] == [[2, 3], [4], *[None] * 5, [3], [2, 4], [2]]
 
 
+@pytest.mark.parametrize(
+    ("reply", "steps"),
+    [
+        ("Action 3 is most to blame, because action 2 had opened cabinet 1.", [3]),
+        ("Action 1: go to sofa 4 is most to blame, because it is empty.", [1]),
+        ("The most to blame for the failure was Action 1: go to sofa 2.", [1]),
+        ("Action 1 was fine. **Actions 2 and 4** are most to blame.", [2, 4]),
+        ("Action 2 and action 3 are to blame. Action 4 is not to blame.", [2, 3]),
+        ("Action 9 is most to blame.", None),
+        ("Action N is most to blame, because of action 2.", None),
+        ("The actions are to blame for the failure.", None),
+    ],
+)
+def test_a_verdict_in_a_sentence(reply, steps):
+    assert pi.judged_steps(reply, 4) == steps
+
+
+def test_only_a_forks_own_request_changes_the_digests(monkeypatch):
+    assert pi._requests_as_cached()["judge"].endswith("a line such as:\nSteps: 2, 5")
+    monkeypatch.setitem(pi.REQUESTS, "judge", "Which step?")
+    assert pi._requests_as_cached()["judge"] == "Which step?"
+
+
 def test_a_hint_is_a_system_message_as_the_template_writes_it():
     tokenizer = make_tokenizer()
     messages = [{"role": "system", "content": "A hint."}, {"role": "user", "content": "Go."}]
