@@ -60,6 +60,7 @@ from common.privileged.memory import Found, Memory, Record, Step
 from common.rollouts import Player
 from common.run import Run, folder, in_epochs, main
 from common.settings import Settings, require
+from envs import after_reasoning
 
 
 @dataclass
@@ -519,7 +520,7 @@ MAINTAIN = (
     '{"op": "merge", "ids": [1, 2], "key": "...", "body": "..."} replaces two of one tier by a new one, '
     '{"op": "delete", "id": 1} removes one, and {"op": "done"} ends your work.'
 )
-_AFTER_LOOKUP = "\n\nReply with your next operation, as JSON alone."  # or a small model only repeats the records
+_JSON_ALONE = "\n\nReply with your next operation, as JSON alone."  # after a reply that had words before its JSON
 _LONGEST_LISTING = 200  # characters of a goal or a key in the maintainer's prompt
 _LOOKUP_RECORDS = 5  # that a lookup shows
 _SIMILAR_PAIRS = 10  # that the teacher sees
@@ -568,7 +569,7 @@ def operate(memory: Memory, reply: str) -> tuple[str, bool]:
     if operation == "lookup" and query:
         (hits,) = memory.nearest([query], _LOOKUP_RECORDS)
         lines = [f"{record.id} {record.tier}: {record}" for record, _ in hits]
-        return (section("The nearest records:", lines) or "The memory is empty.") + _AFTER_LOOKUP, True
+        return section("The nearest records:", lines) or "The memory is empty.", True
     if operation == "delete":
         if not ids_are_valid or len(ids) != 1:
             return "Error: delete takes the id of one record that exists.", False
@@ -600,6 +601,8 @@ def maintain(
                 turn.observation, turn.valid = operate(memory, turn.text)
                 if not turn.observation:  # only "done" gets no answer
                     dialogue.ending = "done"
+                elif after_reasoning(turn.text).find("{") > 0:
+                    turn.observation += _JSON_ALONE
     return dialogues
 
 
