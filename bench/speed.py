@@ -22,12 +22,12 @@ from envs import UsageError, make
 
 _Update = dict[str, Any]  # what `cases.Clock.stop` prints
 
-# Each side's fastest settings on a CPU. For one turn we keep our defaults, which trade some speed for memory.
+# Each side's fastest settings on a CPU, ours within TRL's memory.
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "ours": {"micro_batch_tokens": 4096, "gradient_checkpointing": False},
+    "ours": {"micro_batch_tokens": 2048, "gradient_checkpointing": False},
     "trl": {"per_device_train_batch_size": 4, "pad_to_multiple_of": None, "gradient_checkpointing": False},
 }
-_WARM_UP = 2  # updates: the first makes the optimiser's state, so the heap still grows in the second
+_WARM_UP = 1  # updates. It makes the optimiser's state and grows the heap
 _ENVIRONMENT = {
     # glibc gives each large tensor back to the system, and gets it again a page at a time. That can double TRL's time.
     "MALLOC_MMAP_MAX_": "0",
@@ -75,8 +75,7 @@ def _measure(name: str, trl: str, precision: Literal["bf16", "fp32"], updates: i
     with ExitStack() as stack:
         sides = {}
         for side, python, module in [("ours", sys.executable, "bench.our_side"), ("trl", trl, "bench.trl_side")]:
-            settings = {} if side == "ours" and cases.CASES[name].turns == 1 else _SETTINGS[side]
-            sides[side] = stack.enter_context(_side(python, module, replace(job, settings=settings)))
+            sides[side] = stack.enter_context(_side(python, module, replace(job, settings=_SETTINGS[side])))
         for update in range(1 - _WARM_UP, 1 + updates):
             pair = {side: next(process) for side, process in sides.items()}
             if pair["ours"]["first_prompts"] != pair["trl"]["first_prompts"]:
@@ -123,7 +122,7 @@ def _main(
     Args:
         trl_python: the interpreter of an environment that has TRL
         only: one case, instead of all
-        updates: how many are timed, after two to warm up
+        updates: how many are timed, after one to warm up
         precision: by default, the one in which this CPU multiplies faster
     """
     if only and only not in cases.CASES:

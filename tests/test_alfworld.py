@@ -277,3 +277,25 @@ def test_games_with_the_old_grammar_are_refused(tmp_path, monkeypatch):
     write("valid_train", "old", old)
     with pytest.raises(UsageError, match="alfworld-download -f"):
         make("alfworld", {"train_splits": ["valid_train"]})
+
+
+@pytest.mark.parametrize(
+    ("reply", "usable"),
+    [
+        ('{"tip": [{"key": "task", "body": "b"}]}', {"write"}),
+        ('{"use": [], "op": "done"}', {"select", "maintain"}),
+        ("<action>fly</action> Action 1 is to blame.\npitfalls: none", {"execute", "judge", "checklist"}),
+    ],
+)
+def test_the_role_prompts_count_what_the_parsers_accept(student, tmp_path, monkeypatch, reply, usable):
+    from support import lines
+
+    from lab import role_prompts
+
+    monkeypatch.setattr("common.chat.Chat.decode", lambda *_: reply)
+    (memory := tmp_path / "memory.jsonl").write_text('{"tier": "tip", "key": "your task is to"}')
+    settings = {"games": 1, "embedder": "words", "max_new_tokens": 1, "max_context": 4096, "max_turns": 1}
+    settings |= {"engine": "transformers", "precision": "fp32", "memory": str(memory), "out": str(tmp_path / "run")}
+    role_prompts._measure(role_prompts.Config(student, **settings))
+    replies = lines(tmp_path / "run" / "replies.jsonl")
+    assert {line["role"] for line in replies if line["usable"]} == usable | {"summary"}  # any text is a summary

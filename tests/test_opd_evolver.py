@@ -3,6 +3,7 @@ import random
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from support import (
 
 import opd_evolver as evolver
 from baselines import grpo, mem_evolve, reasoning_bank, skill0
+from common.episodes import Turn
 from common.privileged.embedding import embedder
 from common.privileged.memory import Memory, Record
 from common.run import parse
@@ -150,6 +152,16 @@ def test_the_maintainers_operations():
     assert (memory[4].tier, str(memory[4]), memory[4].n_selected) == ("tip", "both: new", 0)
     assert operate(op="DELETE", id=3)[1] and (list(memory.records), list(memory.archive)) == ([4], [1, 2, 3])
     assert operate(op="done") == ("", True)
+
+
+@pytest.mark.parametrize(("before", "reminded"), [("", False), ("<think>Hm.</think>\n", False), ("Sure! ", True)])
+def test_a_maintainer_that_writes_more_than_json_is_reminded(before, reminded):
+    def talk(dialogues, *_):
+        dialogues[0].turns.append(Turn([], [], [], before + '{"op": "lookup", "query": "cup"}'))
+
+    memory, player = memory_of(Record("tip", "cup")), SimpleNamespace(talk=talk)
+    (dialogue,) = evolver.maintain(Config(maintenance_turns=1), player, [memory], ["prompt"], "", 1)
+    assert dialogue.turns[0].valid and dialogue.turns[0].observation.endswith("as JSON alone.") == reminded
 
 
 def test_any_reply_at_all_is_survived():
