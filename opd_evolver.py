@@ -520,7 +520,9 @@ MAINTAIN = (
     '{"op": "merge", "ids": [1, 2], "key": "...", "body": "..."} replaces two of one tier by a new one, '
     '{"op": "delete", "id": 1} removes one, and {"op": "done"} ends your work.'
 )
-_JSON_ALONE = "\n\nReply with your next operation, as JSON alone."  # after a reply that had words before its JSON
+_JSON_ALONE = (  # after a reply that begins with prose
+    '\n\nReply with one new operation, as JSON alone, such as {"op": "lookup", "query": "..."} or {"op": "done"}.'
+)
 _LONGEST_LISTING = 200  # characters of a goal or a key in the maintainer's prompt
 _LOOKUP_RECORDS = 5  # that a lookup shows
 _SIMILAR_PAIRS = 10  # that the teacher sees
@@ -601,7 +603,7 @@ def maintain(
                 turn.observation, turn.valid = operate(memory, turn.text)
                 if not turn.observation:  # only "done" gets no answer
                     dialogue.ending = "done"
-                elif after_reasoning(turn.text).find("{") > 0:
+                elif len(after_reasoning(turn.text).partition("{")[0].split()) > 3:  # words before any JSON
                     turn.observation += _JSON_ALONE
     return dialogues
 

@@ -154,7 +154,9 @@ def test_the_maintainers_operations():
     assert operate(op="done") == ("", True)
 
 
-@pytest.mark.parametrize(("before", "reminded"), [("", False), ("<think>Hm.</think>\n", False), ("Sure! ", True)])
+@pytest.mark.parametrize(
+    ("before", "reminded"), [("", False), ("<think>Hm.</think>\n", False), ("I will look up {key: cup} now. ", True)]
+)
 def test_a_maintainer_that_writes_more_than_json_is_reminded(before, reminded):
     def talk(dialogues, *_):
         dialogues[0].turns.append(Turn([], [], [], before + '{"op": "lookup", "query": "cup"}'))

@@ -5,6 +5,7 @@ others what it found, so that no rounding can set them apart. A record is text, 
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -218,8 +219,9 @@ def object_in(reply: str) -> dict[str, Any]:
 
     text = after_reasoning(reply)
     decoder = json.JSONDecoder(object_pairs_hook=with_lower_keys, strict=False)  # a string may hold a raw newline
+    start = re.search(r'\{\s*["}]', text)  # other braces, as in a quoted note, begin no JSON
     try:
-        return decoder.raw_decode(text, text.index("{"))[0]
+        return decoder.raw_decode(text, start.start())[0] if start else {}
     except (ValueError, RecursionError):
         return {}
 
