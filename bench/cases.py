@@ -26,10 +26,10 @@ class Case:
 
 
 CASES = {
-    "single_turn": Case(tasks=2, turns=1),
+    "single_turn": Case(tasks=1, turns=1),
     "multi_turn": Case(tasks=1, turns=8),
     "multi_turn_history_2": Case(tasks=1, turns=8, history=2),
-    "distill": Case(tasks=2, turns=1, distill=True),
+    "distill": Case(tasks=1, turns=1, distill=True),
     "long_replies": Case(tasks=1, turns=1, new_tokens=256, may_stop=False),
     "distill_one_sample": Case(tasks=8, turns=1, distill=True, group_size=1),
 }

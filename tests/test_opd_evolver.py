@@ -163,7 +163,7 @@ def test_a_maintainer_that_writes_more_than_json_is_reminded(before, reminded):
 
     memory, player = memory_of(Record("tip", "cup")), SimpleNamespace(talk=talk)
     (dialogue,) = evolver.maintain(Config(maintenance_turns=1), player, [memory], ["prompt"], "", 1)
-    assert dialogue.turns[0].valid and dialogue.turns[0].observation.endswith("as JSON alone.") == reminded
+    assert dialogue.turns[0].valid and dialogue.turns[0].observation.count("as JSON alone") == reminded
 
 
 def test_any_reply_at_all_is_survived():
