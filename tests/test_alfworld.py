@@ -74,7 +74,7 @@ def test_transcripts_equal_upstreams(env, games, kind, monkeypatch):
     upstream = AlfredDemangler(PddlEnv(EnvInfos(won=True, admissible_commands=True)))
     upstream.load(str(DATA / games[kind] / "game.tw-pddl"))
     state, rng = upstream.reset(), random.Random(0)
-    assert env.reset(games[kind]).rpartition("\n")[0] == text(state)  # our last line asks for the reply
+    assert env.reset(games[kind]).rsplit("\n", 2)[0] == text(state)  # our last two lines ask for the reply
     for command in [*script[:-1], "inventory", "dance", "go to moon 1", "help", "look", script[-1], *[None] * 8]:
         command = command or rng.choice(state.admissible_commands)
         admissible = command in state.admissible_commands
@@ -230,7 +230,7 @@ def test_facts_of_earlier_games_do_not_pile_up(env, monkeypatch):
 
 
 def test_any_text_is_survived(env, games):
-    listing = env.reset(games["pick"]).splitlines()[-2]
+    listing = env.reset(games["pick"]).splitlines()[-3]
     for action in ("", "\x00", "\ud800", "{r} #task#", "look\nlook", "go to " * 10_000):
         step = env.step(action)
         assert (step.observation, step.valid, step.done) == (f"Nothing happens.\n{listing}", False, False)
