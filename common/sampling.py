@@ -77,7 +77,7 @@ class TransformersSampler:
         for buffer in self._model.buffers():
             buffer.data = buffer.data.to(ranks.DEVICE)
         self._wide_layers: list[nn.Linear] = []
-        if _ON_MKL and models.compute_dtype(cfg) == torch.float32:
+        if _ON_MKL and (models.compute_dtype(cfg) == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
             self._wide_layers = [m for m in self._model.modules() if type(m) is nn.Linear and m.in_features >= _WIDE]
         self._flat = cfg.packing != "rows" and attention.is_plain(self._model)
         if self._flat:
