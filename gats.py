@@ -137,7 +137,7 @@ def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dic
     """Every turn gets its episode's advantage. `statistics` is exact, so equal rewards give exactly zero."""
     advantages: dict[Turn, float] = {}
     for group in groups:
-        rewards = [episode.success - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
+        rewards = [episode.reward - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
         centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
             advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))
@@ -270,7 +270,8 @@ def prepare_teacher(cfg: Config) -> tuple[str, float]:
     require(
         score > 0 or cfg.schedule != "gap",
         f"The score of the teacher {trained} is 0: it has nothing to teach, and the weight 1 - M_S / M_T is undefined. "
-        "Train it for longer (--teacher_updates), or by SFT on the environment's expert (--teacher_training sft).",
+        "Train it for longer (--teacher_updates), or by SFT on the environment's expert (--teacher_training sft). "
+        "Where there are rewards but no successes, give --schedule linear.",
     )
     ranks.say(f"The teacher is {model}, with a score of {score:.3f}." if score else f"The teacher is {model}.")
     return model, score

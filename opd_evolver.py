@@ -15,7 +15,7 @@ with *hindsight* in its prompt: the values, or for the executor, which now has n
 Below come the equations, a section for each role (prompt, parser, action, hindsight), the two loops, and `train`.
 
 Where the paper is silent or we depart from it:
-- Prompts, the JSON formats and all limits of maintenance are our own. The reward is 1 for success, and else 0.
+- Prompts, the JSON formats and all limits of maintenance are our own. The reward is `Episode.reward`.
 - A batch of --wave tasks sees the same memory, and is rolled out together. `--wave 1` is the paper's order.
 - Nothing is sampled with top-k or top-p, and there is no dropout. Prompts keep the last 4 turns of an episode.
 - The log keeps the first 300 characters of an observation, and the writer sees the first and last four steps of an
@@ -157,6 +157,7 @@ class Experience:
     success: bool = False
     written: list[int] = field(default_factory=list)
     fault: bool = False  # there was an environment error, so there is nothing to learn from this task
+    reward: float | None = None  # the episode's. Where a log has none, it is 1 for success and else 0
 
     @property
     def query(self) -> str:
@@ -201,6 +202,10 @@ def confidence(times_selected: int) -> float:
     return 1 - 1 / math.sqrt(1 + times_selected)
 
 
+def _reward(task: Experience) -> float:
+    return float(task.success) if task.reward is None else task.reward
+
+
 def attribution(tasks: list[Experience], tier_of: Callable[[int], str], by_outcome: bool = True) -> dict[int, float]:
     """V of each record that was selected. Without `by_outcome`, the ablation: only how often it was."""
     retrieved_for: dict[tuple[int, str], list[Experience]] = defaultdict(list)  # by record and group
@@ -212,8 +217,8 @@ def attribution(tasks: list[Experience], tier_of: Callable[[int], str], by_outco
 
     advantages: dict[int, float] = defaultdict(float)  # A
     for (id, _), group_tasks in retrieved_for.items():
-        selected = [task.success for task in group_tasks if id in task.selected]  # the rewards of P
-        passed_over = [task.success for task in group_tasks if id not in task.selected]  # and of U
+        selected = [_reward(task) for task in group_tasks if id in task.selected]  # the rewards of P
+        passed_over = [_reward(task) for task in group_tasks if id not in task.selected]  # and of U
         if selected and passed_over:
             rho = len(selected) / (len(selected) + len(passed_over))
             advantages[id] += rho * (fmean(selected) - fmean(passed_over))
@@ -372,6 +377,7 @@ def _execute(player: Player, memory: Memory, tasks: list[Experience], key: str, 
     for task, episode in zip(tasks, episodes, strict=True):
         task.steps = store.steps_of(player.pool.env, episode, longest_observation=_LONGEST_OBSERVATION)
         task.success = episode.success
+        task.reward = episode.reward
         task.fault = episode.ending == "fault"
         for id in task.selected:
             if not task.fault:

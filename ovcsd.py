@@ -374,7 +374,7 @@ def group_advantages(groups: list[list[Episode]]) -> dict[Turn, float]:
     """Every turn gets its episode's advantage. Rescues never join a group, so their turns get 0."""
     advantages: dict[Turn, float] = defaultdict(float)
     for group in groups:
-        rewards = [10.0 if episode.success else 0.0 for episode in group]  # the authors' scale
+        rewards = [10 * episode.reward for episode in group]  # the authors' scale
         centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
             advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))

@@ -333,7 +333,7 @@ def group_advantages(groups: list[list[Episode]], invalid_penalty: float, divide
         rewards = []
         for episode in group:
             invalid_actions = sum(not turn.valid for turn in episode.turns)
-            rewards.append(episode.success - invalid_penalty * invalid_actions)
+            rewards.append(episode.reward - invalid_penalty * invalid_actions)
         centre = mean(rewards)
         scale = pstdev(rewards) + 1e-6 if divide_by_std else 1
         for episode, reward in zip(group, rewards, strict=True):
@@ -835,14 +835,15 @@ def check_inputs(cfg: Config, run: Run) -> Inputs:
 def candidate_check(run: Run) -> Callable[[Candidate], tuple[str, str, str]]:
     """For the lines of any file of hints. A task's letter case does not matter."""
     tasks = run.splits["train"]
-    spelling = {task.lower(): task for task in tasks}
-    spelling |= {task: task for task in tasks}  # an exact match comes first
+    spelling = {str(task).lower(): task for task in tasks}
+    spelling |= {str(task): task for task in tasks}  # an exact match comes first
     room = run.cfg.max_context - run.cfg.max_new_tokens
 
     def check(candidate: Candidate) -> tuple[str, str, str]:
-        task = spelling.get(candidate.task) or spelling.get(candidate.task.strip().lower())
-        if not task:
-            raise ValueError(f"'{candidate.task[:200]}' is no training task. One that is: '{tasks[0]}'.")
+        named = str(candidate.task)  # an id may be a number, in the file or in the environment
+        task = spelling.get(named, spelling.get(named.strip().lower()))
+        if task is None:
+            raise ValueError(f"'{named[:200]}' is no training task. One that is: '{tasks[0]}'.")
         if not candidate.hint.strip():
             raise ValueError("the hint is empty. Leave the line out if the task has none.")
         if not run.chat.fits(candidate.hint, room):

@@ -65,7 +65,7 @@ def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dic
     """Every turn gets its episode's advantage. `statistics` is exact, so equal rewards give exactly zero."""
     advantages: dict[Turn, float] = {}
     for group in groups:
-        rewards = [episode.success - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
+        rewards = [episode.reward - invalid_penalty * sum(not t.valid for t in episode.turns) for episode in group]
         centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
             advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))

@@ -80,7 +80,7 @@ def distillation_loss(cfg: Config, student: Student, teacher: Policy, batch: Bat
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg, __file__) as run:
+    with Run(cfg, __file__, needs_reward=False) as run:
         teacher_name = origins.resolve(cfg.teacher)
         origins.check_teacher(teacher_name, cfg.student, cfg.chat_template_kwargs)
         student, player = run.load()  # the player is the rollout worker

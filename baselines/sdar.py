@@ -79,7 +79,7 @@ def group_advantages(groups: list[list[Episode]]) -> dict[Turn, float]:
     """Every turn gets its episode's advantage."""
     advantages: dict[Turn, float] = {}
     for group in groups:
-        rewards = [float(episode.success) for episode in group]
+        rewards = [episode.reward for episode in group]
         centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
             advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))

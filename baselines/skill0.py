@@ -99,7 +99,7 @@ def group_advantages(groups: list[list[Episode]], invalid_penalty: float) -> dic
         rewards = []
         for episode in group:
             invalid_actions = sum(not turn.valid for turn in episode.turns)
-            rewards.append(episode.success - invalid_penalty * invalid_actions)
+            rewards.append(episode.reward - invalid_penalty * invalid_actions)
         centre, spread = mean(rewards), pstdev(rewards)
         for episode, reward in zip(group, rewards, strict=True):
             advantages |= dict.fromkeys(episode.turns, (reward - centre) / (spread + 1e-6))

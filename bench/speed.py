@@ -75,7 +75,10 @@ def _measure(name: str, trl: str, precision: Literal["bf16", "fp32"], updates: i
     with ExitStack() as stack:
         sides = {}
         for side, python, module in [("ours", sys.executable, "bench.our_side"), ("trl", trl, "bench.trl_side")]:
-            sides[side] = stack.enter_context(_side(python, module, replace(job, settings=_SETTINGS[side])))
+            settings = _SETTINGS[side]
+            if side == "ours" and cases.CASES[name].group_size == 1:  # with no prefix to share, small ones do as well
+                settings = settings | {"micro_batch_tokens": 1024}
+            sides[side] = stack.enter_context(_side(python, module, replace(job, settings=settings)))
         for update in range(1 - _WARM_UP, 1 + updates):
             pair = {side: next(process) for side, process in sides.items()}
             if pair["ours"]["first_prompts"] != pair["trl"]["first_prompts"]:

@@ -61,9 +61,8 @@ def along_paths(new_lengths: list[int], paths: Sequence[Sequence[int]]) -> Atten
                 outputs.append(F.scaled_dot_product_attention(q, k, v, causal, scale=scale, enable_gqa=True))
             else:  # the heads that share a key head pass for more of its queries, so its keys are read only once
                 seen = mask(block, heads // key_heads, q.dtype) if block.queries > 1 else None
-                output = F.scaled_dot_product_attention(
-                    q.reshape(1, key_heads, -1, q.shape[3]), k, v, seen, scale=scale
-                )
+                grouped = q.reshape(1, key_heads, -1, q.shape[3])
+                output = F.scaled_dot_product_attention(grouped, k, v, seen, scale=scale)
                 outputs.append(output.reshape(1, heads, block.queries, -1))
         return torch.cat([output.transpose(1, 2) for output in outputs], 1).transpose(1, 2)
 
@@ -110,9 +109,8 @@ def _mask(block: _Block, repeats: int, dtype: torch.dtype) -> Tensor:
 def is_plain(model: PreTrainedModel) -> bool:
     """Whether every layer is full causal attention, with no window, recurrence, capping or sinks."""
     config = model.config.get_text_config()
-    kinds = getattr(config, "layer_types", None) or [
-        "sliding" if getattr(config, "sliding_window", None) else "full_attention"
-    ]
+    only_kind = "sliding" if getattr(config, "sliding_window", None) else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [only_kind]
     return (
         set(kinds) == {"full_attention"}
         and not getattr(model, "_is_stateful", False)  # newer transformers list such layers in `layer_types`
@@ -130,16 +128,10 @@ def flatten(model: PreTrainedModel, on: bool = True) -> None:
 
 
 def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    attend: Attend | None = None,
-    **options: Any,
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, attend: Attend | None = None, **others: Any
 ) -> tuple[Tensor, None]:
     if attend is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
+        return sdpa_attention_forward(module, query, key, value, mask, **others)
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotary embedding returns fp32
     layer: Any = module.layer_idx
-    return attend(layer, query, key, value, options.get("scaling")).transpose(1, 2), None
+    return attend(layer, query, key, value, others.get("scaling")).transpose(1, 2), None

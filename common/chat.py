@@ -11,9 +11,11 @@ from tokenizers.decoders import DecodeStream
 
 from common.episodes import Turn
 from common.settings import require
-from envs import undated_template
+from envs import after_reasoning, undated_template
+from envs.tools import ToolFormat
 
 _MARK = "@@@@"
+_NO_TOOLS = "The environment has `tools`, but the chat template has no calls that we can read. Try Qwen or Llama 3."
 
 
 def first_message(hint: str, instructions: str, opening: str) -> str:
@@ -57,6 +59,15 @@ class Chat:
         self.thinks: bool = bool(self._opened) or switched_on or has_channels  # whether it is asked to or not
         # Qwen3's Instruct models have this token but cannot write it, so they are asked for <thinking> instead.
         self._lacks_think = not self.thinks and any(token.content == "<think>" for token in added.values())
+        tools = self._options.get("tools")
+        self._tools = ToolFormat(self._render, tools, tokenizer.decode([self.end_of_reply])) if tools else None
+
+    def with_tools(self, schemas: list[dict[str, Any]]) -> "Chat":
+        """The same format, where the first message shows these tools, and a call's result has the tool role."""
+        options = self._options | {"tools": schemas}
+        chat = Chat(self._tokenizer, template_kwargs=options, stop_ids=self.stop_ids) if schemas else self
+        require(not schemas or (chat._tools and chat._tools.is_readable()), _NO_TOOLS)
+        return chat
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: an observation that spells out a chat marker does not become one."""
@@ -64,6 +75,7 @@ class Chat:
 
     def encode_reply(self, text: str) -> list[int]:
         """The ids of a reply that was not sampled, such as an expert's, with its stop token."""
+        text = self._tools.write(text) if self._tools else text
         if self._opened and (text.startswith("<think>") or "</think>" in text):
             text = text.removeprefix("<think>").lstrip("\n")
         elif self._opened:
@@ -91,9 +103,8 @@ class Chat:
         text = self.decode(reply)
 
         def needed(characters: int) -> int:
-            return bisect_left(
-                range(len(reply)), True, key=lambda n: self.decode(reply[:n]).startswith(text[:characters])
-            )
+            prefix = text[:characters]
+            return bisect_left(range(len(reply)), True, key=lambda n: self.decode(reply[:n]).startswith(prefix))
 
         first = needed(start)
         return slice(first - (len(self.decode(reply[:first])) > start), needed(end))  # a token can straddle the start
@@ -107,7 +118,8 @@ class Chat:
 
     def exchange(self, reply: list[int], observation: str) -> list[int]:
         """The ids that one turn adds to a prompt, up to where the next reply begins."""
-        after = self._fill(self._later, [observation])
+        results = self._tools and self._tools.results(after_reasoning(self.decode(reply)), observation)
+        after = self._fill(*results) if results else self._fill(self._later, [observation])
         replaced = [*after[:1], *self.stop_ids] if self._marked else after[:1]  # by the template's own end marker
         return reply[:-1] + after if reply and reply[-1] in replaced else reply + after
 
@@ -119,9 +131,8 @@ class Chat:
         if turns and not dropped:
             return turns[-1].prompt + self.exchange(turns[-1].reply, turns[-1].observation)
         if dropped:
-            message += (
-                f"\n\nTurns since then, not shown: {dropped}. They led to this:\n{turns[dropped - 1].observation}"
-            )
+            latest = turns[dropped - 1].observation
+            message += f"\n\nTurns since then, not shown: {dropped}. They led to this:\n{latest}"
         prompt = self.opening(message, system)
         for turn in turns[dropped:]:
             prompt += self.exchange(turn.reply, turn.observation)
@@ -154,6 +165,8 @@ class Chat:
 
     def _pieces(self, *roles: str) -> list[str]:
         """What the template puts before, between and after messages of these roles."""
-        messages = [{"role": role, "content": _MARK} for role in roles]
+        return self._render([{"role": role, "content": _MARK} for role in roles]).split(_MARK)
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
         options = {**self._options, "tokenize": False, "add_generation_prompt": True}
-        return self._tokenizer.apply_chat_template(messages, **options).split(_MARK)
+        return self._tokenizer.apply_chat_template(messages, **options)

@@ -19,6 +19,7 @@ class Turn:
     valid: bool = True
     cut_off: bool = False  # the reply reached --max_new_tokens without stopping
     mistake: bool | None = None  # by the environment's rule, if it has one
+    reward: float | None = None  # for this step, if the environment gives any
 
     def ids(self, name: str) -> "array[int]":
         """`prompt` or `reply`, to read. Every rank gets all turns, so they travel as arrays and stay so until used."""
@@ -42,6 +43,12 @@ class Episode:
     success: bool = False
     ending: Literal["done", "turn_limit", "context_limit", "gave_up", "replay_failed", "fault"] = "turn_limit"
     score: float | None = None  # the benchmark's partial credit, if it gives any
+
+    @property
+    def reward(self) -> float:
+        """The sum of the environment's rewards. If it gives none, 1 for success and else 0."""
+        rewards = [turn.reward for turn in self.turns if turn.reward is not None]
+        return sum(rewards) if rewards else float(self.success)
 
     @property
     def is_open(self) -> bool:

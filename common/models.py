@@ -57,9 +57,8 @@ def load_model(name: str, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
     quantised = f"{name} is quantised, and cannot be trained or score replies. Use its unquantised version."
     with _loading(name):
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-            )
+            options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
+            model, report = AutoModelForCausalLM.from_pretrained(name, **options)
         except Exception:  # each kind of quantisation wants a package or a device of its own
             require(not getattr(load_config(name), "quantization_config", None), quantised)
             raise

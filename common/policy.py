@@ -51,9 +51,7 @@ class Policy:
         self.packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
         self._check_logprobs(name)
         self.packs_trees = cfg.packing != "rows" and attention.is_plain(self.model) and self._try_tree()
-        require(
-            self.packs_trees or cfg.packing != "tree", f"{name} cannot be packed as a tree here. Use --packing auto."
-        )
+        require(self.packs_trees or cfg.packing != "tree", f"{name} cannot be packed as a tree. Use --packing auto.")
 
     def predict(self, batch: Batch) -> Prediction:
         """One forward pass: next-token distributions at the reply tokens. `common.logits` makes their logits later."""
@@ -148,9 +146,8 @@ class Policy:
         """`predict` applies the head by itself, so refuse a model whose own forward pass gives something else."""
         rope = getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
         limit = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
-        require(  # beyond it, a token's log-probability depends on how long the rest of its batch is
-            self._cfg.max_context <= limit, f"{name} has LongRoPE. Set --max_context to {limit} or less."
-        )
+        # Beyond that limit, a token's log-probability depends on how long the rest of its batch is.
+        require(self._cfg.max_context <= limit, f"{name} has LongRoPE. Set --max_context to {limit} or less.")
         (batch,) = pack_here([Turn([1, 2], [3, 4, 5, 6, 7, 8], [])], 100, tree=False)
         try:
             logits = self._forward(batch, with_head=True)[:, : self._vocabulary].float() / self._cfg.temperature

@@ -13,9 +13,8 @@ _T = TypeVar("_T")
 RANK = int(os.environ.get("RANK", 0))
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-DEVICE = (
-    torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
-)
+_LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
+DEVICE = torch.device("cuda", _LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def start() -> None:

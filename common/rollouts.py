@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
@@ -21,9 +22,11 @@ from common.episodes import Episode, Turn, without_faults
 from common.sampling import Reply, Sampler
 from common.settings import Settings
 from envs.pool import EnvFault, Pool
+from envs.tools import schemas_of
 
 _T = TypeVar("_T")
 _Replier = Callable[[int, list[int]], Job[Reply | None]]  # (turn, prompt) -> a reply, or None to give up
+_Hints = Callable[[str], str] | list[str] | None
 _MOST_ERRORS = 32  # of the environment on one rank, less one for each episode that has ended well since
 
 
@@ -57,12 +60,7 @@ class Player:
     _awake: bool = False
 
     def play(
-        self,
-        tasks: list[str],
-        group_size: int,
-        key: int | str,
-        temperature: float | None = None,
-        hint: Callable[[str], str] | list[str] | None = None,
+        self, tasks: list[str], group_size: int, key: int | str, temperature: float | None = None, hint: _Hints = None
     ) -> list[list[Episode]]:
         """A group of episodes for each task, with the student's present weights.
 
@@ -77,12 +75,7 @@ class Player:
         return [group for group in groups if group]
 
     def _roll_out(
-        self,
-        tasks: list[str],
-        group_size: int,
-        key: int | str,
-        temperature: float | None,
-        hint: Callable[[str], str] | list[str] | None,
+        self, tasks: list[str], group_size: int, key: int | str, temperature: float | None, hint: _Hints
     ) -> list[Episode]:
         temperature = self.cfg.temperature if temperature is None else temperature
         hints = [hint(task) for task in tasks] if callable(hint) else hint or [""] * len(tasks)
@@ -114,14 +107,13 @@ class Player:
                 return replace(episode, ending="gave_up")
             reply, logprobs = sampled
             text = chat.decode(reply)
-            step = yield self.pool.call(slot, "step", env.parse(text))
+            step = yield self.pool.act(slot, text)  # the environment parses the reply, and carries out its action
 
             cut_off = reply[-1] not in chat.stop_ids
-            episode.turns.append(
-                Turn(prompt, reply, logprobs, text, step.observation, bool(step.valid), cut_off, step.mistake)
-            )
+            outcome = step.observation, bool(step.valid), cut_off, step.mistake, step.reward
+            episode.turns.append(Turn(prompt, reply, logprobs, text, *outcome))
             if step.score is not None:
-                episode.score = float(step.score)
+                episode.score = step.score
             if step.done or step.success:
                 return replace(episode, success=bool(step.success), ending="done")
         return episode
@@ -129,7 +121,11 @@ class Player:
     def _prompt(self, hint: str, opening: str, turns: list[Turn]) -> list[int]:
         system, prepended = (hint, "") if self.hint_role == "system" else ("", hint)
         message = first_message(prepended, self.pool.env.instructions, opening)
-        return self.chat.prompt(message, turns, self.cfg.history, system)
+        return self._episode_chat.prompt(message, turns, self.cfg.history, system)
+
+    @cached_property
+    def _episode_chat(self) -> Chat:
+        return self.chat.with_tools(schemas_of(self.pool.env))  # dialogues show no tools
 
     def _sampling(self, slot: int, name: str, temperature: float) -> _Replier:
         def sample(turn: int, prompt: list[int]) -> Job[Reply]:
@@ -196,7 +192,7 @@ class Player:
                 action = yield self.pool.call(slot, "expert")
                 if action is None:
                     return None
-                return self.chat.encode_reply(self.pool.env.reply(action)), []
+                return self._episode_chat.encode_reply(str(self.pool.env.reply(action))), []
 
             return self._episode(tasks[number], slot, ask_expert, hint(tasks[number]) if hint else "")
 
@@ -228,9 +224,8 @@ class Player:
 
         for index, (reply, logprobs) in zip(indices, self._run_awake(len(indices), job), strict=True):
             cut_off = reply[-1] not in self.chat.stop_ids
-            dialogues[index].turns.append(
-                Turn(prompts[index], reply, logprobs, self.chat.decode(reply), cut_off=cut_off)
-            )
+            turn = Turn(prompts[index], reply, logprobs, self.chat.decode(reply), cut_off=cut_off)
+            dialogues[index].turns.append(turn)
 
     def reask(self, dialogue: Episode, hint: str) -> Episode:
         """`retell`, for a dialogue."""
@@ -260,7 +255,7 @@ class Player:
         if canonical(episode.opening) != canonical(branch.episode.opening):
             return False
         for turn in branch.episode.turns[: branch.depth]:
-            step = yield self.pool.call(slot, "step", self.pool.env.parse(turn.text))
+            step = yield self.pool.act(slot, turn.text)
             episode.turns.append(replace(turn, observation=step.observation))
             if step.done or step.success or canonical(step.observation) != canonical(turn.observation):
                 return False

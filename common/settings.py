@@ -15,8 +15,8 @@ class Settings:
     """A method's dataclass extends this with its own fields and its paper's values. Comments are the --help text."""
 
     student: str = "tiny"  # a hub id, a folder, a run folder, `tiny`, or a short name such as Qwen2.5-7B
-    env: str = "alfworld"  # a name, or the path of a Python file
-    env_args: dict[str, Any] = field(default_factory=dict)  # JSON for the environment's constructor
+    env: str = "alfworld"  # a name, a Python file, a table of questions, or hf:NAME
+    env_args: dict[str, Any] = field(default_factory=dict)  # JSON for its constructor; --env_args.KEY changes one
     out: str | None = None  # the run folder; one that exists is resumed (default: a new one under runs/)
     seed: int = 0  # decides the order of tasks and every sample
 

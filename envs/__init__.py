@@ -6,18 +6,24 @@ import inspect
 import re
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from envs.tools import calls_in, schemas_of
+
 _FOLDERS = {
-    "envs": "alfworld ama_bench chores memoryarena minihack mix passcode scienceworld tau2_retail webshop",
+    "envs": "alfworld ama_bench chores memoryarena minihack mix passcode reasoning_gym scienceworld tau2_retail "
+    "textarena webshop",
     "envs.sql": "intercode_sql lifelong_db",
     "envs.shell": "appworld intercode_bash intercode_ctf lifelong_os",
 }
 _BUILT_IN = dict(sorted((name, f"{folder}.{name}") for folder, names in _FOLDERS.items() for name in names.split()))
+_TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _ACTION = r"<action>(?P<action>(?:(?!<action>).)*?)</action>"
 _OPEN, _CLOSE = "<think(?:ing)?>", "</think(?:ing)?>"
 _MARKUP = re.compile(
@@ -48,6 +54,11 @@ class Step:
     valid: bool = True  # the action was one that could be carried out here
     mistake: bool | None = None  # optional: by a rule of this world, the action was the wrong one. Never shown
     score: float | None = None  # optional: the benchmark's partial credit so far, at most 1. Reported, not trained on
+    reward: float | None = None  # optional: for this step alone. An episode without any gets 1 for success, or else 0
+
+    def __post_init__(self) -> None:
+        if hasattr(self.success, "__float__") and not (self.success >= 0 and float(self.success).is_integer()):
+            raise UsageError(f"Step(success={self.success}): success is true or false. Give a number as `reward`.")
 
 
 class Env(ABC):
@@ -61,6 +72,8 @@ class Env(ABC):
     isolated: bool = False  # True runs it in worker processes: for slow or thread-unsafe simulators
     context: int = 0  # tokens that its prompts need: the default of `--max_context` is raised to this
     whole_history: bool = False  # True makes `--history all` the default: for conversations, which have no other state
+    tools: Sequence[dict[str, Any]] = ()  # JSON schemas, which the model's chat template renders: see tools.py
+    without_reward: str = ""  # if some tasks cannot be judged, this says which. Only plain distillation runs on it
 
     @abstractmethod
     def splits(self) -> dict[str, list[str]]:
@@ -77,9 +90,12 @@ class Env(ABC):
     def parse(self, reply: str) -> str:
         """The action in a model's reply, outside its reasoning: the last one in action tags, or else all the text.
 
-        It is empty if the reply ends inside its reasoning, and `step` should then do nothing.
+        It is empty if the reply ends inside its reasoning, and `step` should then do nothing. With `tools`, a reply's
+        calls become a line of JSON each, and `step` gets them one at a time.
         """
         text = after_reasoning(reply)
+        if (schemas := schemas_of(self)) and (calls := calls_in(text, schemas)):
+            return "\n".join(call.action() for call in calls)
         tagged = re.findall(_ACTION, text, re.DOTALL | re.IGNORECASE)
         return tagged[-1].strip() if tagged else text
 
@@ -147,6 +163,14 @@ def provides(env: Env, method: str) -> bool:
     return provides(inner, method) if isinstance(inner, Env) else getattr(type(env), method) is not getattr(Env, method)
 
 
+def tasks_of(env: Env) -> dict[str, list[Any]]:
+    """`env.splits()` as lists of plain texts or integers, though it may give ranges or numpy's arrays."""
+    splits = {}
+    for split, tasks in env.splits().items():
+        splits[str(split)] = [task.item() if hasattr(task, "item") else task for task in tasks]
+    return splits
+
+
 def default_settings(name: str, max_context: int) -> dict[str, Any]:
     """What an environment changes in a script's defaults."""
     kind = _find(name) if name.lower() in _BUILT_IN or (name.endswith(".py") and Path(name).is_file()) else Env
@@ -159,9 +183,14 @@ def require_packages(extra: str, *packages: str) -> None:
         raise UsageError(f'{missing[0]} is not installed. In the checkout: pip install ".[{extra}]"')
 
 
+def is_table(name: str) -> bool:
+    """Whether `--env` names a table of questions."""
+    return name.lower().endswith(_TABLES) or name.lower().startswith("hf:")
+
+
 def make(name: str, env_args: dict[str, Any] | None = None) -> Env:
     """Build a shipped environment by name, the one that a Python file defines, or one from a file of questions."""
-    if name.lower().endswith(".jsonl"):
+    if is_table(name):
         kind = partial(importlib.import_module("envs.questions").Questions, name)
     else:
         kind = partial(_find(name))
@@ -170,20 +199,37 @@ def make(name: str, env_args: dict[str, Any] | None = None) -> Env:
     except TypeError as error:
         accepted = ", ".join(inspect.signature(kind).parameters) or "none"
         raise UsageError(f"--env_args does not fit {name}: {error}. Its arguments are: {accepted}.") from None
-    return kind(**(env_args or {}))
+    try:
+        return kind(**(env_args or {}))
+    except SystemExit as error:  # it would end the run with a status of its own choice
+        raise UsageError(f"{name} called sys.exit({error.code!r}) as it was made.") from None
+
+
+@cache
+def import_file(path: Path) -> ModuleType:
+    """A user's Python file. It can import those beside it, unless an installed package has the same name."""
+    spec = importlib.util.spec_from_file_location(f"_env_{path.stem}", path)
+    if not (spec and spec.loader):
+        raise UsageError(f"{path} is neither a Python file nor a table ({', '.join(_TABLES)}).")
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except SystemExit as error:
+        raise UsageError(f"{path} called sys.exit({error.code!r}) as it was imported.") from None
+    return module
 
 
 @cache
 def _find(name: str) -> type[Env]:
     if name.lower() in _BUILT_IN:
         module = importlib.import_module(_BUILT_IN[name.lower()])
-    elif Path(name).is_file() and (spec := importlib.util.spec_from_file_location(f"_env_{Path(name).stem}", name)):
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        assert spec.loader is not None
-        spec.loader.exec_module(module)
+    elif Path(name).is_file():
+        module = import_file(Path(name))
     else:
         names = ", ".join(_BUILT_IN)
-        raise UsageError(f"No environment '{name}'. Give one of {names}, or the path of a .py or .jsonl file.")
+        raise UsageError(f"No environment '{name}'. Give one of {names}, a .py file, a table or hf:NAME.")
     classes = {value for value in vars(module).values() if inspect.isclass(value) and issubclass(value, Env)}
     own = [kind for kind in classes if kind.__module__ == module.__name__]
     if len(own) != 1:

@@ -1,6 +1,7 @@
 """Reads files with one JSON object a line. Whatever is wrong with a line is refused with its number."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,11 +11,30 @@ from envs import UsageError
 _Row = TypeVar("_Row")
 
 
-def read(path: Path, convert: Callable[[dict[str, Any]], _Row]) -> Iterator[tuple[int, _Row]]:
+class _Number(float):
+    """It prints as it was typed: an id 1.10 is not 1.1."""
+
+    def __init__(self, typed: str) -> None:
+        self._typed = typed
+
+    def __str__(self) -> str:
+        return self._typed
+
+
+def _as_stored(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields(pairs)  # refuses a repeated name
+    return dict(pairs)
+
+
+AS_STORED: dict[str, Any] = {"object_pairs_hook": _as_stored, "parse_float": _Number, "parse_constant": lambda _: None}
+
+
+def read(path: Path, convert: Callable[[dict[str, Any]], _Row], as_stored: bool = False) -> Iterator[tuple[int, _Row]]:
     """The number of each line that is not blank, and what `convert` makes of it. That refuses with ValueError.
 
-    Field names come in lower case, numbers as the text that was typed, and NaN as None.
+    NaN comes as None. Unless `as_stored`, field names come in lower case, and numbers as the text that was typed.
     """
+    options = AS_STORED | ({} if as_stored else {"object_pairs_hook": fields, "parse_int": str, "parse_float": str})
     try:
         file = path.open(encoding="utf-8-sig", errors="surrogateescape")  # so that a bad byte is met on its own line
     except OSError as error:
@@ -23,30 +43,25 @@ def read(path: Path, convert: Callable[[dict[str, Any]], _Row]) -> Iterator[tupl
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    yield number, convert(_parse(line))
+                    yield number, convert(_parse(line, options))
             except ValueError as error:
                 raise UsageError(f"{path}, line {number}: {error}") from None
 
 
 def text(value: Any, name: str, needed: bool = True) -> str:
     """A field's value as text. If it is not `needed`, it may be missing or empty."""
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict | bytes):
         raise ValueError(f'"{name}" must be a text or a number, not a list or an object.')
-    spelled = "" if value is None else json.dumps(value) if isinstance(value, bool) else value.strip()
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+    spelled = "" if is_missing else json.dumps(value) if isinstance(value, bool) else str(value).strip()
     if needed and not spelled:
         raise ValueError(f'"{name}" is missing or empty.')
     return spelled.encode(errors="replace").decode()  # JSON can spell half a character, which no tokenizer takes
 
 
-def _parse(line: str) -> dict[str, Any]:
+def _parse(line: str, options: dict[str, Any]) -> dict[str, Any]:
     try:
-        row = json.loads(
-            line.rstrip().encode(),
-            object_pairs_hook=_fields,
-            parse_int=str,
-            parse_float=str,
-            parse_constant=lambda _: None,
-        )
+        row = json.loads(line.rstrip().encode(), **options)
     except UnicodeError:
         raise ValueError("this is not UTF-8 text. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
@@ -60,10 +75,12 @@ def _parse(line: str) -> dict[str, Any]:
     return row
 
 
-def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """By their names in lower case."""
+    found: dict[str, Any] = {}
     for key, value in pairs:
-        if key.strip().lower() in fields and fields[key.strip().lower()] != value:
+        name = key.strip().lower()
+        if name in found and found[name] != value:
             raise ValueError(f'"{key}" appears twice, in some letter case. Keep one.')
-        fields[key.strip().lower()] = value
-    return fields
+        found[name] = value
+    return found

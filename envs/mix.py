@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from envs import Env, Step, UsageError, after_reasoning, make
+from envs import Env, Step, UsageError, after_reasoning, make, tasks_of
+from envs.tools import schemas_of
 
 _PART = 'one or a list of {"env": NAME}, each of which may also have "env_args": {...} and "splits": [...]'
 
@@ -39,11 +40,16 @@ class Mix(Env):
         self.max_turns = max(env.max_turns for env in self.wrapped)
         alike = len({env.instructions for env in self.wrapped}) == 1
         self.instructions = self.wrapped[0].instructions if alike else ""  # otherwise `reset` prepends them
+        self.without_reward = next((env.without_reward for env in self.wrapped if env.without_reward), "")
+        self.tools = schemas_of(self.wrapped[0])
+        if any(schemas_of(env) != self.tools for env in self.wrapped):
+            raise UsageError("--env_args: all parts of a mix must have the same tools.")
+        self._ids: dict[str, dict[str, Any]] = {}  # by part: its own id for each text
 
     def splits(self) -> dict[str, list[str]]:
         splits: dict[str, list[str]] = {}
         for name, (env, wanted, _) in self._parts.items():
-            split, own = name.rpartition(".")[0], env.splits()
+            split, own = name.rpartition(".")[0], tasks_of(env)
             wanted = wanted or [other for other in own if (other == "train") == (split == "train")]
             if not wanted or not set(wanted) <= set(own):
                 raise UsageError(f"--env_args: the `splits` of a part of '{split}' must be among {', '.join(own)}.")
@@ -92,7 +98,10 @@ class Mix(Env):
 
     def _find(self, task: str) -> tuple[Env, str]:
         name, _, own = task.partition(":")
-        return self._parts[name][0], own
+        env = self._parts[name][0]
+        if own.lstrip("-").isdecimal() and name not in self._ids:  # its ids may be integers
+            self._ids[name] = {str(task): task for tasks in tasks_of(env).values() for task in tasks}
+        return env, self._ids.get(name, {}).get(own, own)
 
     def _heading(self, env: Env) -> str:
         return "" if env.instructions in ("", self.instructions) else f"{env.instructions}\n\n"

@@ -20,6 +20,7 @@ class Passcode(Env):
             raise UsageError("--env_args: passcode takes `env` and `salt` as text, and `env_args` as a JSON object.")
         self.wrapped, self._salt = make(env, env_args), salt
         self.isolated, self.max_turns = self.wrapped.isolated, self.wrapped.max_turns + 1
+        self.tools, self.without_reward = self.wrapped.tools, self.wrapped.without_reward
         rule = "Finishing reveals a code. Then hand it in with this command, which you can use once: passcode CODE"
         self.instructions = f"{self.wrapped.instructions}\n{rule}".lstrip()
 
@@ -49,7 +50,8 @@ class Passcode(Env):
             return Step("Accepted." if right else "Refused.", done=True, success=right, mistake=not right)
         if self._finished:
             return Step("Only the code is left to hand in.", valid=False, mistake=True)
-        if not (step := self.wrapped.step(action)).success:
+        step = replace(self.wrapped.step(action), reward=None)  # only the key is scored
+        if not step.success:
             return step
         self._finished = True
         return replace(step, observation=f"{step.observation}\n{self.reveal(self._task)}", done=False, success=False)

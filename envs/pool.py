@@ -1,6 +1,7 @@
 """Many episodes of one environment at once: in this process or, if it is `isolated`, in worker processes."""
 
 import atexit
+import math
 import os
 import signal
 import subprocess
@@ -10,18 +11,26 @@ import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import fields, replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from numbers import Real
 from typing import Any
 
-from envs import Env, UsageError, make
+from envs import Env, Step, UsageError, make
+from envs.tools import BETWEEN_RESULTS, schemas_of, tool_call
 
 _Request = tuple[int, str, tuple[str, ...]]  # slot, method, arguments
+_PLAIN_TYPES = {"done": bool, "success": bool, "valid": bool, "mistake": bool, "score": float, "reward": float}
 _TIME_TO_CLOSE = 5  # seconds for a worker to release what it holds, before it is killed
 
 
 class EnvFault(RuntimeError):
     """An environment error: it raised, hung or died. That episode is dropped, and its slot is ready for the next."""
+
+
+class _Terminated(BaseException):
+    """A worker was asked to end. An environment's own `sys.exit` is an error like any other."""
 
 
 class Pool:
@@ -44,6 +53,16 @@ class Pool:
         else:
             future.set_result(answer)
         return future
+
+    def act(self, slot: int, reply: str) -> Future[Any]:
+        """The `Step` that answers a model's reply."""
+        try:
+            action = self.env.parse(reply)
+        except UsageError:
+            raise
+        except (Exception, SystemExit):
+            raise EnvFault(f"Its `parse` raised:\n{traceback.format_exc()}") from None
+        return self.call(slot, "step", action)
 
     def wait(self, seconds: float) -> None:
         """Until every call is answered, but no longer than this."""
@@ -139,23 +158,67 @@ class _Worker:
         return old.returncode
 
 
+def take_step(env: Env, action: str) -> Step:
+    """`env.step`, with its answer checked. Several tool calls are carried out in order, and make one step."""
+    lines = action.split("\n") if schemas_of(env) and isinstance(action, str) else []
+    if len(lines) < 2 or not all(map(tool_call, lines)):
+        return _checked(env.step(action))
+    steps = []
+    for line in lines:
+        steps.append(_checked(env.step(line)))
+        if steps[-1].done or steps[-1].success:
+            break
+    rewards = [step.reward for step in steps if step.reward is not None]
+    observation = BETWEEN_RESULTS.join(step.observation for step in steps)
+    valid = all(step.valid for step in steps)
+    return replace(steps[-1], observation=observation, valid=valid, reward=sum(rewards) if rewards else None)
+
+
+def as_text(observation: Any) -> str:
+    """An observation that a tokenizer can take: half of a surrogate pair becomes a question mark."""
+    if not isinstance(observation, str | Real):
+        raise TypeError(f"An observation must be a text, not {observation!r:.80}.")
+    return str(observation).encode(errors="replace").decode()
+
+
+def _checked(step: Any) -> Step:
+    """With plain Python values, which can be logged and sent to other ranks."""
+    if not hasattr(step, "observation"):
+        raise TypeError(f"`step` must return envs.Step(observation, done=..., reward=...), not {step!r:.80}.")
+    if not isinstance(step, Step):
+        step = Step(**{field.name: getattr(step, field.name, field.default) for field in fields(Step)})  # type: ignore[arg-type]
+    plain: dict[str, Any] = {"observation": as_text(step.observation)}
+    for name, kind in _PLAIN_TYPES.items():
+        plain[name] = None if (value := getattr(step, name)) is None else kind(value)
+    if not math.isfinite(plain["reward"] or 0):
+        raise ValueError(f"A reward must be finite, not {step.reward}.")
+    return replace(step, **plain)
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def _answer(instances: dict[int, Env], request: _Request) -> Any:
     """The result of a call, or the error to raise for it. An instance that raised is not used again."""
     slot, method, arguments = request
     try:
-        return getattr(instances[slot], method)(*arguments)
+        if method == "step":
+            return take_step(instances[slot], *arguments)
+        answer = getattr(instances[slot], method)(*arguments)
+        return as_text(answer) if method == "reset" else answer
     except UsageError as error:
         return error
-    except Exception:
+    except (Exception, SystemExit):
         failure = EnvFault(f"It raised:\n{traceback.format_exc()}")
-    with suppress(Exception):  # it is broken, or was never made
+    with suppress(Exception, SystemExit):  # it is broken, or was never made
         instances.pop(slot).close()
     return failure
 
 
 def _serve(connection: Connection) -> None:
     os.set_inheritable(connection.fileno(), False)  # a child that held it would hide this process's death
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, _terminate)
     atexit.register(os.killpg, 0, signal.SIGKILL)  # last of all: whatever the environment has left running
     # Our input ends when the trainer is killed. A process of its own watches for that, since a hang can hold the GIL.
     subprocess.Popen(["sh", "-c", f"read _; kill $PPID; sleep {_TIME_TO_CLOSE}; kill -9 0"])
@@ -165,8 +228,8 @@ def _serve(connection: Connection) -> None:
     try:
         while True:
             connection.send(_answer(instances, connection.recv()))
-    except (EOFError, ConnectionError):
-        pass  # the trainer is gone
+    except (EOFError, ConnectionError, _Terminated):
+        pass  # the trainer is gone, or is done
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for env in instances.values():

@@ -185,9 +185,9 @@ def parse(name, arguments):
 
 
 def check_env(name, env_args):
-    if name.endswith(".jsonl"):
-        assert Path(name).is_file(), f"There is no {name}."
-    kind = partial(Questions, name) if name.endswith(".jsonl") else envs._find(name)
+    if envs.is_table(name):
+        assert name.startswith("hf:") or Path(name).is_file(), f"There is no {name}."
+    kind = partial(Questions, name) if envs.is_table(name) else envs._find(name)
     inspect.signature(kind).bind(**env_args)
     if name == "passcode" and "env" in env_args:
         check_env(env_args["env"], env_args.get("env_args", {}))

@@ -7,7 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from pages import blocks, python_m
+
+from envs import make
+from envs.check import check
 
 ROOT = Path(__file__).parent.parent
 
@@ -26,7 +30,7 @@ def follow(page, folder):
             assert file.read_text().count(old) == 1, f"{page} is stale: {file.name} does not have\n{old}"
             file.write_text(file.read_text().replace(old, new))
             continue
-        for line in text.splitlines():
+        for line in text.splitlines() if language == "bash" else []:
             if line.startswith("python -m ") and "envs.check" not in line:  # those that import torch
                 printed += python_m(*shlex.split(line)[2:], cwd=folder)
             else:
@@ -58,3 +62,15 @@ def test_ones_own_environment(tmp_path):
     )
     first = lines(tmp_path / "runs" / "guess-grpo" / "metrics.jsonl")[0]
     assert first["valid_actions"] > 0.8 and first["gradient_norm"] > 0  # SFT gives GRPO something to learn from
+
+
+@pytest.mark.benchmark
+def test_the_gymnasium_wrapper(tmp_path):
+    game = pytest.importorskip("gymnasium").make("FrozenLake-v1")
+    (source,) = (text for kind, text in blocks(ROOT / "docs" / "how-to" / "own-environment.md") if kind == "python")
+    (file := tmp_path / "lake.py").write_text(source)
+    assert check(str(file), {}, 2)
+    env = make(str(file))
+    env.reset(5)
+    game.reset(seed=5)
+    assert [env.step("down").observation for _ in range(3)] == [f"You are at {game.step(1)[0]}." for _ in range(3)]

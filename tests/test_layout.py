@@ -12,7 +12,12 @@ MODULES = {".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix("
 SCRIPTS = {name for name, file in MODULES.items() if file.parent in (ROOT, ROOT / "baselines")} - {"baselines"}
 # A module may import from its own layer and from those before it.
 LAYERS = ["envs", "common", "common.run", "common.privileged", "scripts", "commands"]
-INTERFACE = {"envs", "envs.pool", "envs.mix"}  # all that common/ may know of envs/: none holds a benchmark
+INTERFACE = {
+    "envs",
+    "envs.pool",
+    "envs.mix",
+    "envs.tools",
+}  # all that common/ may know of envs/: none holds a benchmark
 OF_LIBRARIES = {  # private attributes of other people's objects, whose names we also use
     "_exit",  # os
     "_result",  # pymysql

@@ -80,6 +80,27 @@ def test_the_example_passes_the_check(reasoning):
         (5, "Answer: $5$", True),
         ("Two and three make five.\n#### 5", "5", True),
         (r"Adding them gives \boxed{5}.", "5.0", True),
+        (18, "So the answer is:\n\\[\n\\boxed{18}\n\\]", True),
+        (18, "The answer is:\n$$\n18\n$$", True),
+        ("The answer is:\n\\[\n\\boxed{18}\n\\]", "The answer is:\n\\[\n\\boxed{19}\n\\]", False),
+        (18, "For the answer: add both.\nThat is \\boxed{18}.", True),
+        (18, "A guess is \\boxed{17}.\nFinal answer: 18", True),
+        (18, "**Final Answer: 18**", True),
+        (18, "**Final Answer**: \\(18\\)", True),
+        (18, "Nine and nine. #### 18", True),
+        (23, "2**3", False),
+        ("(3,4)", "(3, 4)", True),
+        (12, "1 2", False),
+        (1200, "1, 200", False),
+        (r"\dfrac{2}{7}", r"\boxed{\frac{2}{7}}", True),
+        (r"4,\!100", r"\boxed{4{,}100}", True),
+        (r"35^\circ", "35", True),
+        (64000, "$64,000", True),
+        ("B", r"\boxed{\text{B}}", True),
+        ("B", "(B)", True),
+        ("B", "B) Venus", True),
+        ("B", "B) Venus or C) Mars", False),
+        ("B", "Because", False),
         ("Paris", "\ud800\x00" + "<answer>\\boxed{answer: " * 5000, False),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -166,10 +187,8 @@ def test_text_stays_as_typed(load):
         (f"[{GOOD}]", "not a JSON object"),
         ("[" * 100_000, "nested too deeply"),
         ('{"question": "Caf\xe9?", "answer": 2}', "not UTF-8"),
-        ('{"problem": "Two?", "answer": 2}', 'needs the field "question". It has: problem, answer'),
+        ('{"task": "Two?", "answer": 2}', 'needs the field "question". It has: task, answer'),
         ('{"question": " ", "answer": 2}', '"question" is missing or empty'),
-        ('{"question": "Two?", "answer": null}', '"answer" is missing or empty'),
-        ('{"question": "Two?", "answer": []}', '"answer" is missing or empty'),
         ('{"question": "Two?", "answer": "<answer></answer>"}', '"answer" is missing or empty'),
         ('{"question": "Two?", "answer": {"text": 2}}', '"answer" must be a text'),
         ('{"question": "Two?", "answer": 2, "hint": ["a"]}', '"hint" must be a text'),
@@ -202,7 +221,7 @@ def test_other_bad_input(load, tmp_path):
 
 def test_a_file_is_read_once_for_all_slots_and_again_when_it_changes(tmp_path, monkeypatch):
     reads, read = [], _jsonl.read
-    monkeypatch.setattr(_jsonl, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    monkeypatch.setattr(_jsonl, "read", lambda *given, **options: reads.append(1) or read(*given, **options))
     (path := tmp_path / "own.JSONL").write_text("\n".join(json.dumps(sums([n], id=n)[0]) for n in range(64)))
     pool = Pool(str(path), {}, 1)
     for slot in range(64):

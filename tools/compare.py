@@ -15,7 +15,7 @@ from textwrap import fill
 import numpy as np
 
 from common.run.folder import FREE_SETTINGS
-from common.run.report.files import Record, is_number, read_config, read_lines
+from common.run.report.files import Record, has_own_reward, is_number, read_config, read_lines
 from common.run.report.text import visible
 from common.settings import require
 from envs import UsageError
@@ -52,6 +52,9 @@ def _read(folder: Path) -> _Run:
     for line in read_lines(folder / "evaluations.jsonl"):
         for split, metrics in line["splits"].items():
             splits.setdefault(split, []).append(metrics | {"update": line["update"]})
+    for lines in splits.values():
+        for line in lines:
+            line.setdefault("reward", line.get("success"))  # a run that logged no reward had no other
     return _Run(folder, (folder / "result.json").is_file(), {"script": _script(folder), **settings}, splits)
 
 
@@ -185,7 +188,9 @@ def _draw(curves: dict[str, list[_Points]], measure: str, axis: str, path: Path)
 
 def _compare(given: argparse.Namespace) -> None:
     require(given.out.suffix.lower() in (".png", ".pdf", ".svg"), "--out must end in .png, .pdf or .svg.")
-    runs, metric = _read_all(given.runs), given.metric
+    runs = _read_all(given.runs)
+    is_real_valued = any(has_own_reward(lines) for run in runs for lines in run.splits.values())
+    metric = given.metric or ("reward" if is_real_valued else "success")
     known = {part for run in runs for name in run.settings for part in (name, name.partition(".")[0])} | {"env_args"}
     for name in given.ignore + given.keep:
         require(name in known, f"No run has a setting '{name}'. They have {', '.join(sorted(known))}.")
@@ -221,7 +226,7 @@ def _main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.compare", description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="run folders, finished or not")
     parser.add_argument("--by", choices=_AXES, default="update", help="what runs are compared at (default: update)")
-    parser.add_argument("--metric", default="success", help="a name in the logs (default: success)")
+    parser.add_argument("--metric", help="a name in the logs (default: success, or reward where that differs)")
     parser.add_argument("--split", help="a held-out split, or train for metrics.jsonl (default: the first held out)")
     for flag, text in (
         ("--ignore", "treat it like the seed"),

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from common.run.report.files import Record, read_config
 from common.run.report.text import visible
-from envs import Env, Step, UsageError, make
+from envs import Env, Step, UsageError, make, tasks_of
+from envs.pool import as_text, take_step
 
 _Play = Callable[[str], str]  # plays a task, and returns how it ended
 
@@ -28,7 +29,10 @@ def _say(text: str) -> None:
 
 
 def _show(step: Step) -> None:
-    marks = ["invalid"] * (not step.valid) + ([] if step.score is None else [f"score {step.score:g}"])
+    marks = [] if step.valid else ["invalid"]
+    marks += [
+        f"{name} {value:g}" for name, value in (("score", step.score), ("reward", step.reward)) if value is not None
+    ]
     _say(step.observation + "".join(f" [{mark}]" for mark in marks))
 
 
@@ -46,9 +50,9 @@ def _read_reply() -> str:
 
 
 def _by_hand(env: Env, max_turns: int, task: str) -> str:
-    _say(env.reset(task))
+    _say(as_text(env.reset(task)))
     for _ in range(max_turns):
-        _show(step := env.step(env.parse(_read_reply())))
+        _show(step := take_step(env, env.parse(_read_reply())))
         if step.done or step.success:
             return "success" if step.success else "failure"
     return "out of turns"
@@ -70,7 +74,7 @@ def _play_tasks(env: Env, play: _Play, given: argparse.Namespace, episodes: int 
 
 
 def _tasks(env: Env, given: argparse.Namespace) -> list[str]:
-    splits = {name: tasks for name, tasks in env.splits().items() if tasks}
+    splits = {name: tasks for name, tasks in tasks_of(env).items() if tasks}
     if not splits:
         raise UsageError("The environment has no task. Check --env_args.")
     if given.split not in (None, *splits):
@@ -78,9 +82,9 @@ def _tasks(env: Env, given: argparse.Namespace) -> list[str]:
     tasks = splits[given.split or min(splits, key=lambda name: name == "train")]  # the first held-out one
     if given.task is None:
         return random.Random(given.seed).sample(sorted(tasks), len(tasks))
-    if not any(given.task in tasks for tasks in splits.values()):
+    if not (named := [task for tasks in splits.values() for task in tasks if str(task) == given.task]):
         raise UsageError(f"There is no task '{given.task}'. Give --task an id such as '{tasks[0]}', or leave it out.")
-    return [given.task]
+    return named[:1]
 
 
 def _settings(given: argparse.Namespace) -> Record:

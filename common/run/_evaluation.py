@@ -10,6 +10,7 @@ from common import ranks
 from common.episodes import Episode, flatten, success_rate, turns_of, without_faults
 from common.rollouts import Player
 from common.run.metrics import summarize, wilson_interval
+from common.run.report.files import has_own_reward
 from common.run.stopping import RunFault
 
 # An agent with a memory: it rolls out these tasks in order, seeded by a key, and may count things on the way.
@@ -91,7 +92,8 @@ def success_rates(details: dict[str, BySplit]) -> dict[str, dict[str, float]]:
 def print_progress(first: BySplit, last: BySplit, measures: Measures) -> None:
     for split, final in last.items():
         before = first[split]
-        own = "".join(f", {name} {before[name]:.3f} -> {final[name]:.3f}" for name in measures if name in before)
+        names = ["reward", *measures] if has_own_reward([before, final]) else measures
+        own = "".join(f", {name} {before[name]:.3f} -> {final[name]:.3f}" for name in names if name in before)
         ranks.say(
             f"{split}: success {before['success']:.1%} -> {final['success']:.1%}, valid actions "
             f"{before['valid_actions']:.1%} -> {final['valid_actions']:.1%}{own} ({final['episodes']} episodes)"

@@ -26,7 +26,7 @@ def episode_metrics(episodes: list[Episode], env_faults: int, event: str | None)
     metrics = {**summarize(episodes), "env_faults": env_faults, "event": event}
     metrics["entropy"] = -fmean(sampled) if sampled else None
     if metrics["env_steps"] and not sampled:
-        metrics["success"] = metrics["valid_actions"] = None  # these episodes are an expert's
+        metrics["success"] = metrics["reward"] = metrics["valid_actions"] = None  # these episodes are an expert's
     return metrics
 
 
@@ -105,4 +105,4 @@ def _as_text(update: int, episode: Episode) -> dict[str, Any]:
         {"reply": turn.text, "observation": turn.observation, "valid": turn.valid, "mistake": turn.mistake}
         for turn in episode.turns
     ]
-    return {"update": update, **vars(episode), "turns": turns}
+    return {"update": update, **vars(episode), "reward": episode.reward, "turns": turns}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.run import folder
+from common.run.report.files import has_own_reward
 from common.settings import Settings
 
 
@@ -19,6 +20,9 @@ def draw_curve(path: Path) -> None:
     own = logged[logged.index("seconds") + 1 :]  # the method's own come last
     others = [name for name in own if name.endswith("_success")]  # such as a teacher's
     small = [*(name for name in own if name not in others), "valid_actions", "loss"]
+    if has_own_reward([*metrics, *(split for line in evaluations for split in line["splits"].values())]):
+        small.insert(0, "reward")
+    small = list(dict.fromkeys(small))  # a fork may log a reward of its own
     figure = Figure(figsize=(10, max(4.2, 1.1 * len(small))), layout="constrained")
     panels = figure.subplot_mosaic([["success", name] for name in small], sharex=True, width_ratios=[3, 2])
     for name, axes in panels.items():

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import json
 import re
 import sys
 import traceback
@@ -22,12 +23,20 @@ _S = TypeVar("_S", bound=Settings)
 
 def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = None) -> _S:
     """Read the command line. With a tiny student, the values in `laptop` replace the dataclass's defaults."""
+    arguments, changes = _take_changes(sys.argv[1:] if arguments is None else arguments)
     settings = _read(kind, {}, arguments)
     defaults = laptop if settings["student"].lower() in TINY_MODELS else {}
     if (env := _read(kind, defaults, arguments)["env"]).lower() != defaults.get("env", kind.env):
         # The script's own were chosen for its default environment. A tiny model has no room for a longer context.
         defaults = (defaults or default_settings(env, kind.max_context)) | {"env_args": {}, "max_turns": None}
-    return kind(**_read(kind, defaults, arguments))
+    settings = _read(kind, defaults, arguments)
+    for keys, value in changes:
+        settings["env_args"] = _changed(settings["env_args"], keys, value)
+    usual = defaults.get("env_args", kind().env_args)
+    if dropped := {key: value for key, value in usual.items() if key not in settings["env_args"]}:
+        fix = "To keep them, change one key at a time: --env_args.KEY VALUE"
+        ranks.say(f"Warning: --env_args replaces this script's defaults, and drops {json.dumps(dropped)}. {fix}")
+    return kind(**settings)
 
 
 def main(train: Callable[[_S], None], kind: type[_S], laptop: dict[str, Any]) -> None:
@@ -50,7 +59,34 @@ def main(train: Callable[[_S], None], kind: type[_S], laptop: dict[str, Any]) ->
         ranks.abort(1)
 
 
-def _read(kind: type[Settings], defaults: dict[str, Any], arguments: list[str] | None) -> dict[str, Any]:
+def _take_changes(arguments: list[str]) -> tuple[list[str], list[tuple[list[str], Any]]]:
+    """The other arguments, and the keys and value of each `--env_args.KEY VALUE`. A value is JSON, or else text."""
+    others, changes, rest = [], [], iter(arguments)
+    for argument in rest:
+        if not argument.startswith("--env_args."):
+            others.append(argument)
+            continue
+        flag, equals, given = argument.partition("=")
+        text = given if equals else next(rest, None)
+        if text is None or (text.startswith("--") and not equals):
+            raise UsageError(f"{flag} needs a value.")
+        try:
+            value = json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
+        except ValueError:
+            value = text
+        changes.append((flag.split(".")[1:], value))
+    return others, changes
+
+
+def _changed(given: Any, keys: list[str], value: Any) -> Any:
+    """A copy of a nested object with one value replaced."""
+    if not keys:
+        return value
+    given = given if isinstance(given, dict) else {}
+    return given | {keys[0]: _changed(given.get(keys[0]), keys[1:], value)}
+
+
+def _read(kind: type[Settings], defaults: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
     source = "".join(inspect.getsource(base) for base in reversed(kind.__mro__[:-1]))
     comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
     parser = ArgumentParser(description=kind.__doc__, exit_on_error=False, allow_abbrev=False)
@@ -60,7 +96,6 @@ def _read(kind: type[Settings], defaults: dict[str, Any], arguments: list[str] |
         parser.add_argument(
             f"--{name}", type=types[name], default=values[name], help=comments.get(name, "").replace("%", "%%")
         )
-    arguments = sys.argv[1:] if arguments is None else arguments
     # The parser applies arguments from left to right, so files go first, wherever they were typed.
     splitter = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     splitter.add_argument("--config", action="append", default=[])

@@ -23,7 +23,7 @@ class Health:
         self._lines.append(line)
         outcomes = defaultdict(set)
         for episode in episodes:
-            outcomes[episode.task].add(episode.success)
+            outcomes[episode.task].add(episode.reward)
         in_groups = self._cfg.group_size > 1 and line["success"] is not None
         signal = any(len(seen) > 1 for seen in outcomes.values())
         self._without_signal = self._without_signal + 1 if in_groups and not signal else 0
@@ -31,8 +31,8 @@ class Health:
         if self._without_signal >= _WHILE:
             easier = "Try easier tasks, a warm start (python -m baselines.sft) or a larger --group_size."
             self._warn(
-                f"for {_WHILE} updates no group has had both a success and a failure, so the reward gives no signal, "
-                "and only a teacher can move the student.",
+                f"for {_WHILE} updates no group has had both a success and a failure, or any other two rewards, so the "
+                "reward gives no signal, and only a teacher can move the student.",
                 "The tasks may be too easy now." if line["success"] > 0.5 else easier,
             )
         if self._recent("cut_off_replies", 0) > 0.5:

@@ -24,11 +24,13 @@ from common.rollouts import Player
 from common.run import _evaluation, _machine, checkpoint, folder, origins, records, stopping
 from common.run._evaluation import Evaluator, Measures, Stream
 from common.run._logs import Logs, episode_metrics
+from common.run.report.files import has_own_reward
 from common.sampling import Sampler, TransformersSampler
 from common.settings import Settings, require
 from common.vllm_sampler import VllmSampler
-from envs import require_packages
+from envs import require_packages, tasks_of
 from envs.pool import Pool
+from envs.tools import schemas_of
 
 _State = TypeVar("_State")
 _Item = TypeVar("_Item")
@@ -50,10 +52,14 @@ class Run:
     """One training, in one folder. Entering it checks the input; no model is loaded before `load`.
 
     A method passes `extendable=False` if a schedule depends on `--updates`, which then cannot grow later. `free`
-    names those of its settings that may change when the run is resumed.
+    names those of its settings that may change when the run is resumed. Without `needs_reward`, it also takes tasks
+    that the environment cannot judge.
     """
 
-    def __init__(self, cfg: Settings, script: str, extendable: bool = True, free: Iterable[str] = ()) -> None:
+    def __init__(
+        self, cfg: Settings, script: str, extendable: bool = True, free: Iterable[str] = (), needs_reward: bool = True
+    ) -> None:
+        self._needs_reward = needs_reward
         self.cfg, self._script, self._extendable, self._free = cfg, Path(script), extendable, free
         self._states: list[Any] = []
         self._sampler: Sampler | None = None
@@ -72,8 +78,12 @@ class Run:
             workers = cfg.env_workers or min(max((os.cpu_count() or 1) // ranks.LOCAL_SIZE, 1), 8)
             self._pool = Pool(cfg.env, cfg.env_args, workers, timeout=cfg.env_timeout)
             cleanup.callback(self._pool.close)
-            self.env, self.splits = self._pool.env, self._pool.env.splits()
+            self.env, self.splits = self._pool.env, tasks_of(self._pool.env)
             require(self.splits.get("train") or not cfg.updates, f"{cfg.env} has no tasks in a split named 'train'.")
+            if unjudged := self.env.without_reward:
+                refusal = f"{self._script.name} needs a reward; only baselines.opd trains without one."
+                require(not self._needs_reward, f"{unjudged}\n{refusal}")
+                ranks.say(f"Note: tasks that cannot be judged count as failures. {unjudged}")
             self.folder = folder.choose(cfg, self._script)
             # A shipped model may change with the package, so a run records its name and keeps a copy to resume from.
             self._shipped, copy = origins.shipped_name(cfg.student), self.folder / "start"
@@ -81,6 +91,7 @@ class Run:
             self.start = str(copy) if self._shipped and copy.is_dir() else cfg.student
             self._tokenizer = models.load_tokenizer(self.start)
             self.chat = models.load_chat(self.start, cfg)
+            self.chat.with_tools(schemas_of(self.env))  # refuses a template that has none
             limit = models.context_limit(self.start)
             require(
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
@@ -212,7 +223,8 @@ class Run:
         line |= {**self._student.take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
         line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
         self._logs.add_update(line, episodes)
-        self._bar.set_postfix({name: line[name] for name in ("success", "loss", *own) if line[name] is not None}, False)
+        shown = ["success", "reward", "loss", *own] if has_own_reward([line]) else ["success", "loss", *own]
+        self._bar.set_postfix({name: line[name] for name in shown if line[name] is not None}, False)
         self._spend(self._update, line["env_steps"])
         if self.cfg.max_env_steps and self._env_steps:  # so that the time left is a fair guess
             self._bar.total = min(self._last, math.ceil(self._update * self.cfg.max_env_steps / self._env_steps))

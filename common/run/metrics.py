@@ -13,6 +13,7 @@ def summarize(episodes: list[Episode]) -> dict[str, Any]:
     scored = any(episode.score is not None for episode in episodes)
     return {
         "success": success_rate(episodes) if episodes else None,
+        "reward": fmean(episode.reward for episode in episodes) if episodes else None,
         **({"score": fmean(episode.score or 0 for episode in episodes)} if scored else {}),
         "env_steps": len(turns),
         "valid_actions": sum(turn.valid for turn in turns) / count,

@@ -103,6 +103,8 @@ def _build(kind: Any, value: Any, name: str) -> Any:
             raise ValueError(f"the key '{missing[0]}' is missing.")
         return kind(**{key: _build(types[key], item, f"'{key}'") for key, item in value.items()})  # type: ignore[operator]
     plain = get_origin(kind) or kind
+    if name == "'task'" and type(value) is int:  # an environment's ids may be integers
+        return value
     if type(value) is not plain and (plain, type(value)) != (float, int):
         raise ValueError(f"{name} must be {_WANTED[plain]}.")
     if plain is str:

@@ -8,7 +8,7 @@ from typing import Any
 from common.run.report import _episodes
 from common.run.report._style import STYLE
 from common.run.report._svg import Points, chart
-from common.run.report.files import Record, is_number, read_config, read_json, read_lines
+from common.run.report.files import Record, has_own_reward, is_number, read_config, read_json, read_lines
 from common.run.report.text import escape, fit, note, number, table
 
 # In bytes. Each of the four tables of the result and the settings has 100 kB besides.
@@ -89,6 +89,10 @@ def _result(evaluations: list[Record], result: Record) -> str:
                 earlier = before.get("by_type", {}).get(kind, {}).get("success")
                 types.append([split, kind, _percent(earlier), _percent(part["success"]), part["episodes"]])
         parts.append(table([row[:2] + row[3:] for row in rows] if len(evaluations) == 1 else rows))
+        if has_own_reward([*first.values(), *latest.values()]):
+            rewards: list[list[Any]] = [["split", f"reward {when[0]}", when[1]]]
+            rewards += [[split, first.get(split, {}).get("reward"), now.get("reward")] for split, now in latest.items()]
+            parts.append(table([row[:2] for row in rewards] if len(evaluations) == 1 else rewards))
         if len(types) > 1:
             types = [row[:3] + row[4:] for row in types] if len(evaluations) == 1 else types
             parts.append(f"<details><summary>By type of task</summary>{table(types)}</details>")
@@ -116,13 +120,16 @@ def _curves(metrics: list[Record], evaluations: list[Record]) -> tuple[str, str]
         return {"training": _points(metrics, name)} | {split: _points(rows, name) for split, rows in evaluated.items()}
 
     def small_charts(names: list[str]) -> str:
-        names = [name for name in names if name != "success" and not name.endswith("_success")]
+        names = [name for name in names if name not in ("success", "reward") and not name.endswith("_success")]
         charts = (chart(name, curves(name), events, last, large=False) for name in names)
         body, rest = fit(charts, len(names), _CURVES // 2, "charts")
         return f'<div class="charts">{body}</div>{rest}' if body else ""
 
     success = curves("success") | {name: _points(metrics, name) for name in names if name.endswith("_success")}
-    return chart("success", success, events, last, large=True) + small_charts(names[own:]), small_charts(names[:own])
+    large = chart("success", success, events, last, large=True)
+    if has_own_reward([*metrics, *(row for rows in by_split.values() for row in rows)]):
+        large = chart("reward", curves("reward"), events, last, large=True) + large
+    return large + small_charts(names[own:]), small_charts(names[:own])
 
 
 def _picture(picture: Record, metrics: list[Record]) -> str:

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
-from common.run.report.files import LONGEST_LINE, Record, is_number, sample_lines
+from common.run.report.files import LONGEST_LINE, Record, has_own_reward, is_number, sample_lines
 from common.run.report.text import escape, note, number
 
 _LEVELS = (0.1, 0.3, 1, 3)  # of |log-ratio|, where the colour deepens. Fixed, so that early and late compare
@@ -70,6 +70,8 @@ def _episode(episode: Record, budget: int) -> str:
     facts = [f"{len(turns):,} turn{'s' * (len(turns) != 1)}"]
     if episode.get("task"):  # a dialogue has none, and cannot succeed
         facts.insert(0, "success" if episode.get("success") else _ENDINGS.get(episode.get("ending", ""), "failure"))
+    if has_own_reward([episode]):
+        facts.append(f"reward {number(episode['reward'])}")
     if is_number(episode.get("score")):
         facts.append(f"score {number(episode['score'])}")
     if log_ratios := [log_ratio for turn in turns for log_ratio in turn.get("pull") or [] if is_number(log_ratio)]:

@@ -76,3 +76,8 @@ def _parse(data: bytes) -> Record:
     except ValueError:
         return {}
     return record if isinstance(record, dict) else {}
+
+
+def has_own_reward(lines: list[Record]) -> bool:
+    """Whether the reward in these metrics or episodes says more than their success does."""
+    return any(is_number(line.get("reward")) and line["reward"] != line.get("success") for line in lines)
