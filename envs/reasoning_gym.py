@@ -16,6 +16,7 @@ _EVALUATING |= {"simple_integration", "intermediate_integration", "polynomial_mu
 _INERT = re.compile(
     r"(a?(sin|cos|tan)\b|(exp|log|ln|sqrt|pi|[a-zA-Z])\b|[\d\s+*/^().-])*|[A-Z\d\s_,'\"\[\]-]*", re.ASCII
 )
+_LISTED = {"acre", "gsm_symbolic", "list_functions", "word_ladder"}  # these have only `size` questions
 _SECONDS, _TRIES = 3, 200  # to score an answer; to draw a question of the right split
 
 
@@ -33,8 +34,9 @@ class ReasoningGym(Env):
         self._name, self._seed, self._reasoning = str(name).lower(), seed, reasoning
         if self._name not in (names := sorted(set(factory.DATASETS) - {"composite"})):
             raise UsageError(f"--env_args: reasoning_gym has no '{name}'. Give one of {', '.join(names)}.")
+        size = {"size": 2000} if self._name in _LISTED else {}
         try:
-            self._dataset = factory.create_dataset(self._name, **(config or {}) | {"seed": 0})
+            self._dataset = factory.create_dataset(self._name, **size | (config or {}) | {"seed": 0})
         except (AssertionError, TypeError, ValueError) as error:
             raise UsageError(f"--env_args: the config does not fit {name}: {error}") from None
 
@@ -64,7 +66,8 @@ class ReasoningGym(Env):
         """Two seeds may give the same question. So its own text decides its split, and a task draws until that fits."""
         seeds = random.Random(f"{self._seed}/{task}")
         for _ in range(_TRIES):
-            entry = self._dataset[seeds.getrandbits(31)]
+            index = seeds.getrandbits(31)
+            entry = self._dataset[index % len(self._dataset) if self._name in _LISTED else index]
             if (random.Random(entry["question"]).random() < 0.2) == task.startswith("test"):
                 return entry
         raise UsageError(f"{self._name} has too few different questions for two splits. Widen its config.")

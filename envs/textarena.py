@@ -51,14 +51,16 @@ class TextArena(Env):
         with self._own_randomness():
             done, _ = self._game.step(action if "[" in action else f"[{action}]")  # moves are in square brackets
         state = self._game.state
-        reward = float(state.rewards[0]) if done else 0.0
+        score = state.rewards[0] if done else 0.0
+        reward = 0.0 if isinstance(score, str) else float(score)  # some games give an invalid move's reason here
         text = f"{self._news()}\n{state.game_info[0].get('reason') or ''}".strip()
         valid = not (state.error_count or state.game_info[0]["invalid_move"])
         return Step(text, done, reward >= 1, valid, reward=reward)
 
     def _news(self) -> str:
         _, messages = self._game.get_observation()
-        return "\n".join(text for _, text, kind in messages if kind.name != "PLAYER_ACTION")
+        # Some games log the player's move with their arguments swapped, so that its text is a number.
+        return "\n".join(text for _, text, kind in messages if isinstance(text, str) and kind.name != "PLAYER_ACTION")
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:

@@ -143,7 +143,7 @@ def test_a_repeated_seed_does_not_narrow_the_interval(make, run, tmp_path):
     ("flags", "message"),
     [
         (["nowhere"], "nowhere does not exist"),
-        (["--metric", "los"], "one of env_steps, loss, seconds, success"),
+        (["--metric", "los"], "one of env_steps, loss, reward, seconds, success"),
         (["--split", "dev"], "one of train, test, unseen"),
         (["--ignore", "learning_rate"], "No run has a setting 'learning_rate'"),
         (["--out", "plot.txt"], "must end in .png"),

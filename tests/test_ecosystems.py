@@ -7,7 +7,7 @@ import pytest
 
 from envs import UsageError, make
 from envs.check import check
-from envs.reasoning_gym import _EVALUATING
+from envs.reasoning_gym import _EVALUATING, _LISTED
 
 pytestmark = pytest.mark.benchmark
 
@@ -45,6 +45,20 @@ def test_a_scorer_that_evaluates_gets_right_answers_and_no_code(gym, name, tmp_p
     for answer in (code, "S(" + "+".join(map(repr, code)) + ")", "entry['answer']"):
         assert not env.step(answer).valid
     assert not file.exists()
+
+
+@pytest.mark.parametrize("name", sorted(_LISTED))
+def test_a_generator_with_a_fixed_list_has_both_splits(gym, name):
+    env = make("reasoning_gym", {"name": name, "config": {"size": 50}})
+    for task in ("train-9999", "test-0"):
+        assert env.reset(task) and env.step(env.expert()).success
+
+
+@pytest.mark.parametrize("name", ["Countdown-v0", "ThreeCardMonte-v0"])
+def test_a_game_that_mixes_up_its_arguments_still_ends(arena, name):
+    env = make("textarena", {"name": name})
+    env.reset("3")
+    assert [(step.done, step.reward) for step in (env.step("no"), env.step("no"))] == [(False, 0), (True, 0)]
 
 
 def test_an_endless_answer_is_wrong(gym):

@@ -81,9 +81,16 @@ def start(stored, monkeypatch):
     return start
 
 
+def as_released(metrics):
+    """`reward` is newer, and in these environments it is the success."""
+    assert metrics.pop("reward", metrics.get("success")) == metrics.get("success")
+    return metrics
+
+
 def assert_ends_as_released(run, stored, script):
     assert (run / "result.json").is_file()
-    assert lines(run / "evaluations.jsonl") == lines(stored / f"{script}.jsonl")
+    evaluations = [json.loads(line, object_hook=as_released) for line in (run / "evaluations.jsonl").open()]
+    assert evaluations == lines(stored / f"{script}.jsonl")
     if record.SCRIPTS[script].get("updates"):
         files = [
             stored / "student/model.safetensors",
