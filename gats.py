@@ -40,7 +40,7 @@ from torch import Tensor
 from common import ranks
 from common.episodes import Episode, Turn, flatten, success_rate
 from common.policy import Policy
-from common.run import Run, folder, main, origins
+from common.run import Result, Run, folder, main, origins, places
 from common.run.stage import train_stage
 from common.settings import Settings, require
 
@@ -196,13 +196,15 @@ def teacher_kl(teacher_logprobs: dict[Turn, Tensor]) -> float | None:
     return torch.cat(estimates).mean().item() if estimates else None
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__) as run:
         progress = run.remember(Progress())
         if cfg.updates and not progress.teacher:
             progress.teacher, progress.teacher_score = prepare_teacher(cfg)
         student, player = run.load()
-        teacher = Policy(progress.teacher, cfg) if progress.teacher and not progress.withdrawn_at else None
+        teacher = None
+        if progress.teacher and not progress.withdrawn_at:
+            teacher = Policy(run.unchanged("teacher", progress.teacher), cfg)
 
         for update in run.updates():  # resumes, evaluates, saves, draws the progress bar
             weight = teacher_weight(cfg, progress, update)
@@ -241,7 +243,8 @@ def train(cfg: Config) -> None:
             run.log(
                 episodes, event, teacher_weight=weight, teacher_kl=kl, teacher_success=progress.teacher_score or None
             )
-        run.finish(teacher=progress.teacher, teacher_score=progress.teacher_score, withdrawn_at=progress.withdrawn_at)
+        of_teacher = {"teacher": progress.teacher, "teacher_score": progress.teacher_score}
+        return run.finish(**of_teacher, withdrawn_at=progress.withdrawn_at)
 
 
 # The paper ends here. The rest finds or trains the teacher, and can be skipped.
@@ -263,7 +266,7 @@ def prepare_teacher(cfg: Config) -> tuple[str, float]:
         require(is_run, "--schedule gap needs --teacher_score for a teacher that is used as it is.")
         score = stored_score(trained, cfg)
     else:  # only drawn beside the student's success
-        same_env = is_run and folder.read_config(trained)["env"] == cfg.env
+        same_env = is_run and places.is_same(folder.read_config(trained)["env"], cfg.env, trained)
         score = stored_score(trained, cfg) if same_env else 0.0
 
     require(0 <= score <= 1, f"--teacher_score is a success rate, above 0 and at most 1, not {score}.")
@@ -291,7 +294,7 @@ def stored_score(trained: Path, cfg: Config) -> float:
     """M_T from a run folder. It compares with the student's success only if both have the same environment."""
     settings = folder.read_config(trained)
     require(
-        settings["env"] == cfg.env,
+        places.is_same(settings["env"], cfg.env, trained),
         f"The score in {trained} is for {settings['env']}. Give the one for {cfg.env} as --teacher_score.",
     )
     for name in ("env_args", "max_turns", "history", "temperature"):
@@ -300,7 +303,9 @@ def stored_score(trained: Path, cfg: Config) -> float:
     measured = folder.read_result(trained).get("train_success")
     if measured is not None:
         return measured  # SFT makes no training rollouts
-    return mean(line["success"] for line in folder.read_lines(trained / "metrics.jsonl")[-cfg.window :])
+    metrics = folder.read_lines(trained / "metrics.jsonl")
+    require(metrics, f"{trained} has no metrics.jsonl to take a score from. Give --teacher_score.")
+    return mean(line["success"] for line in metrics[-cfg.window :])
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ from common.privileged import memory as store
 from common.privileged.embedding import Embed, embedder
 from common.privileged.memory import Found, Memory, Record, Step
 from common.rollouts import Player
-from common.run import Run, folder, in_epochs, main
+from common.run import Result, Run, folder, in_epochs, main
 from common.settings import Settings, require
 from envs import after_reasoning
 
@@ -100,6 +100,7 @@ class Config(Settings):
     teacher: Literal["current", "frozen"] = "current"  # the student's present weights, or those that it began with
     loss: Literal["kl", "jsd"] = "kl"  # the paper's, or that of its authors' code
     without: Literal["slow_loop", "attribution", "selection", "writing", "maintenance"] | None = None  # an ablation
+    maintainer_cue: bool = field(default=False, kw_only=True)  # its prompt ends with how to begin, for small models
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -526,6 +527,7 @@ MAINTAIN = (
     '{"op": "merge", "ids": [1, 2], "key": "...", "body": "..."} replaces two of one tier by a new one, '
     '{"op": "delete", "id": 1} removes one, and {"op": "done"} ends your work.'
 )
+_CUE = 'Which operation comes first? Do not explain it. Reply with one line of JSON that begins with {"op":'
 _JSON_ALONE = (  # after a reply that begins with prose
     '\n\nReply with one new operation, as JSON alone, such as {"op": "lookup", "query": "..."} or {"op": "done"}.'
 )
@@ -548,7 +550,8 @@ def maintain_prompt(cfg: Config, memory: Memory, recent: list[Experience]) -> st
     listed = []
     for record in newest(cfg, memory):
         listed.append(f"{record.id} {record.tier}: {store.one_line(record.key, _LONGEST_LISTING)}")
-    return joined(section("The latest tasks:", outcomes), section("The newest records:", listed), MAINTAIN)
+    cue = _CUE if cfg.maintainer_cue else ""
+    return joined(section("The latest tasks:", outcomes), section("The newest records:", listed), MAINTAIN, cue)
 
 
 def _ids_in(given: dict[str, Any]) -> list[int]:
@@ -796,19 +799,19 @@ def learn(cfg: Config, student: Student, teacher: Policy, samples: dict[str, lis
     return left_out
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__, extendable=False) as run:
         state = _start_or_resume(cfg, run)  # holds the memory and the log
         student, player = run.load()
         teacher = run.reference() if cfg.updates and cfg.teacher == "frozen" else student
-        evaluate = partial(_evaluate, cfg, player, state)
+        evaluate = partial(evaluate_stream, cfg, player, state)
         if cfg.without == "slow_loop":  # there are no updates, but the stream still builds memory.jsonl
             run.claim()
             for number in range(1, cfg.rounds + 1):
                 gather_experience(cfg, run, player, state, number)
 
         # The slow loop, a round at a time. `run.updates` resumes, evaluates, saves and draws the progress bar.
-        for number, updates_left in _by_round(cfg, run.updates(evaluate)):
+        for number, updates_left in _by_round(cfg, run.updates(evaluate, lr=partial(_scheduled, cfg))):
             gather_experience(cfg, run, player, state, number)  # the fast loop over a stream of tasks, and then V
             pools = decisions(cfg, state.memory, state.log)
             _report_pools(pools)
@@ -822,13 +825,12 @@ def train(cfg: Config) -> None:
                         drawn = draw(cfg, pool, step, f"{number}/{role}") if pool else []
                         samples[role] = sample(cfg, player, state.memory, state.log, role, drawn, f"{update}/{role}")
                 _show_samples(run, teacher, samples)
-                student.optimizer.param_groups[0]["lr"] = learning_rate(cfg.lr, step, len(round_updates))
                 left_out = learn(cfg, student, teacher, samples)
                 _log_update(run, state.log, samples, left_out, number, step)
 
         fast_rollouts = len(state.reports) * cfg.stream_tasks
         slow_rollouts = run.saved_update() * cfg.tasks_per_update * cfg.group_size
-        run.finish(rounds=state.reports, rollouts=fast_rollouts + slow_rollouts)
+        return run.finish(rounds=state.reports, rollouts=fast_rollouts + slow_rollouts)
 
 
 # The paper ends here. The rest can be skipped: validation, resuming, evaluation and reports.
@@ -857,6 +859,12 @@ def _round_of(cfg: Config, update: int) -> int:
 
 def _updates_of(cfg: Config, number: int) -> list[int]:
     return [update for update in range(1, cfg.updates + 1) if _round_of(cfg, update) == number]
+
+
+def _scheduled(cfg: Config, update: int) -> float:
+    """The schedule starts anew in each round."""
+    round_updates = _updates_of(cfg, _round_of(cfg, update))
+    return learning_rate(cfg.lr, round_updates.index(update), len(round_updates))
 
 
 def _by_round(cfg: Config, updates: Iterator[int]) -> Iterator[tuple[int, Iterator[int]]]:
@@ -894,7 +902,7 @@ class Evolver:
         """Returns whether that round has a file."""
         if not ranks.gather(round_file(run, number).exists())[0]:  # all ranks go by what rank 0 sees
             return False
-        saved = json.loads(round_file(run, number).read_bytes())
+        saved = folder.read_json(round_file(run, number))
         stored = [Record(**record) for record in saved["stored"]]
         archive = [Record(**record) for record in saved["archive"]]
         self.memory = Memory(self.memory.embed, stored, archive)
@@ -912,17 +920,21 @@ def round_file(run: Run, number: int) -> Path:
 def _start_or_resume(cfg: Config, run: Run) -> Evolver:
     """The state in the round of the last checkpoint. A new run's memory is empty, or that of --memory."""
     require(run.splits.get("train") or cfg.without != "slow_loop", f"{cfg.env} has no split named 'train'.")
-    embed = embedder(cfg.embedder)
-    state = Evolver(Memory(embed))
+    state = Evolver(Memory(embed := embedder(cfg.embedder)))
     saved_update = run.saved_update()
     number = _round_of(cfg, saved_update) if 1 <= saved_update <= cfg.updates else 1
     resumed = state.restore(run, number)
-    if cfg.memory and not resumed:
-        state.memory = Memory(embed, store.read(Path(cfg.memory).expanduser(), list(ALPHA)))
-    return state
+    require(resumed or not saved_update, f"{round_file(run, number)} is missing. Restore it, or give another --out.")
+    return state if resumed else Evolver(load_memory(cfg, embed))
 
 
-def _evaluate(
+def load_memory(cfg: Config, embed: Embed | None = None) -> Memory:
+    """That of --memory, or an empty one."""
+    stored = store.read(Path(cfg.memory).expanduser(), list(ALPHA)) if cfg.memory else []
+    return Memory(embed or embedder(cfg.embedder), stored)
+
+
+def evaluate_stream(
     cfg: Config, player: Player, state: Evolver, stream: list[str], key: str
 ) -> tuple[list[Episode], Counter[str]]:
     """The fast loop over held-out tasks, with a memory of its own."""

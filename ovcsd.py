@@ -52,7 +52,7 @@ from common.packing import split_minibatches
 from common.policy import Policy, Student
 from common.privileged.skills import Skills
 from common.rollouts import Branch, Player
-from common.run import Run, folder, main
+from common.run import Result, Run, folder, main
 from common.settings import Settings
 from envs import Env, after_reasoning
 from envs.mix import action_in
@@ -456,7 +456,7 @@ def learn(
         student.step()
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__) as run:
         skills = Skills(run, cfg.skills)
         student, player = run.load()
@@ -473,7 +473,7 @@ def train(cfg: Config) -> None:
                 save_tree(run, update, groups, attempts)
             episodes = flatten(groups)
             run.log(episodes, **search_metrics(episodes, attempts))
-        run.finish(**skill_metrics, **_shares_of_steps(run))
+        return run.finish(**skill_metrics, **_shares_of_steps(run))
 
 
 # The method ends here. The rest is the search for an action's tokens, metrics and reports, and can be skipped.

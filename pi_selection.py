@@ -32,7 +32,6 @@ Where the paper is silent or we depart from it:
 """
 
 import hashlib
-import math
 import random
 import re
 from bisect import bisect_left
@@ -54,7 +53,8 @@ from common.episodes import Episode, Turn, flatten, success_rate, turns_of, with
 from common.policy import Policy, Student
 from common.privileged.writer import Writer
 from common.rollouts import Player
-from common.run import Run, folder, main, origins, records
+from common.run import Result, Run, folder, main, origins, records
+from common.run.metrics import pass_at
 from common.settings import Settings, require
 from envs import Env, after_reasoning, provides
 from envs.mix import action_in
@@ -377,7 +377,7 @@ def learn(cfg: Config, student: Student, taught: dict[Turn, Tensor], groups: lis
         student.step()
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__, free=["reuse", "writer_url", "judge_url", "answer_timeout"]) as run:
         given = check_inputs(cfg, run)
         selection = run.remember(Selection())
@@ -391,8 +391,7 @@ def train(cfg: Config) -> None:
                 selection.report = prepare(cfg, run, student, player, given, tasks)  # collect, build, score, select
             hints = _selected_hints(run)
         if not cfg.updates:
-            run.finish(**selection.report)
-            return
+            return run.finish(**selection.report)
         _pin_hints(cfg, run, selection, hints)
         teacher = run.reference() if hints and not cfg.live_teacher else student  # reference: the untrained student
         tasks = sorted({*tasks, *hints}) if cfg.grpo_weight > 0 else sorted(hints)
@@ -413,7 +412,7 @@ def train(cfg: Config) -> None:
 
             learn(cfg, student, teacher_logprobs, groups)
             run.log(episodes)
-        run.finish(**headline(run), **selection.report)
+        return run.finish(**headline(run), **selection.report)
 
 
 # The equations and the loop end here. The rest can be skipped: the hints' texts, the pipeline, its cache, and reports.
@@ -1156,15 +1155,6 @@ def draw_table(table: dict[str, dict[str, Any]]) -> str:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         lines.append("  ".join(padded).rstrip())
     return "\n".join(lines)
-
-
-def pass_at(k: int, tasks_by_wins: list[int]) -> float | None:
-    """The chance that any of k episodes succeeds, without bias. `tasks_by_wins[c]` tasks had c successes."""
-    n = len(tasks_by_wins) - 1  # episodes of each task
-    if n < k or not any(tasks_by_wins):
-        return None
-    chances = [1 - math.comb(n - successes, k) / math.comb(n, k) for successes in range(n + 1)]
-    return fmean(chances, weights=tasks_by_wins)
 
 
 def best_window(scores: list[float]) -> int | None:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from common.episodes import Episode, Turn, flatten
-from common.run import Run, main
+from common.run import Result, Run, main
 from common.settings import Settings
 
 
@@ -77,7 +77,7 @@ def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__) as run:
         student, player = run.load()
         for update in run.updates():  # resumes, evaluates, saves, draws the progress bar
@@ -96,7 +96,7 @@ def train(cfg: Config) -> None:
                 student.step()
 
             run.log(episodes)
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

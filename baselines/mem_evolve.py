@@ -19,7 +19,7 @@ from common.privileged import memory as store
 from common.privileged.embedding import embedder
 from common.privileged.memory import Memory, Record, Step
 from common.rollouts import Player
-from common.run import Run, main
+from common.run import Result, Run, main
 from common.settings import Settings, require
 
 
@@ -188,12 +188,12 @@ def play(cfg: Config, player: Player, stream: list[str], name: str) -> tuple[lis
     return all_episodes, counts
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__) as run:
         _, player = run.load()
         evaluate = partial(play, cfg, player)
         list(run.updates(evaluate))  # there are no updates, so this only evaluates
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

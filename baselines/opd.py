@@ -27,7 +27,7 @@ from common.episodes import Episode, flatten, turns_of
 from common.logits import token_kl
 from common.packing import Batch
 from common.policy import Policy, Student
-from common.run import Run, main, origins
+from common.run import Result, Run, main, origins
 from common.settings import Settings, require
 
 
@@ -79,9 +79,9 @@ def distillation_loss(cfg: Config, student: Student, teacher: Policy, batch: Bat
     return -(logprobs - old_logprobs).exp() * advantage
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__, needs_reward=False) as run:
-        teacher_name = origins.resolve(cfg.teacher)
+        teacher_name = run.unchanged("teacher", origins.resolve(cfg.teacher))
         origins.check_teacher(teacher_name, cfg.student, cfg.chat_template_kwargs)
         student, player = run.load()  # the player is the rollout worker
         teacher = Policy(teacher_name, cfg)  # frozen
@@ -97,7 +97,7 @@ def train(cfg: Config) -> None:
                     student.backward(batch.token_mean(loss))  # divides by the minibatch's reply tokens, on all ranks
                 student.step()
             run.log(episodes)
-        run.finish(teacher=teacher_name)
+        return run.finish(teacher=teacher_name)
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from common.privileged import memory as store
 from common.privileged.embedding import Embed, embedder
 from common.privileged.memory import Memory, Record, Step
 from common.rollouts import Player
-from common.run import Run, main
+from common.run import Result, Run, main
 from common.settings import Settings, require
 
 
@@ -119,13 +119,13 @@ def play(cfg: Config, player: Player, embed: Embed, stream: list[str], name: str
     return all_episodes, counts
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__) as run:
         embed = embedder(cfg.embedder)
         _, player = run.load()
         evaluate = partial(play, cfg, player, embed)
         list(run.updates(evaluate))  # there are no updates, so this only evaluates
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from common.episodes import Episode, Turn, flatten, turns_of
 from common.logits import sampled_kl
 from common.policy import Student
 from common.privileged.skills import Skills
-from common.run import Run, main
+from common.run import Result, Run, main
 from common.settings import Settings
 
 
@@ -106,7 +106,7 @@ def _teacher_logprobs(student: Student, episodes: list[Episode], with_skills: li
     return logprobs
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__) as run:
         skills = Skills(run, cfg.skills)
         student, player = run.load()
@@ -142,7 +142,7 @@ def train(cfg: Config) -> None:
                 student.step()
 
             run.log(episodes)
-        run.finish(**skill_metrics)
+        return run.finish(**skill_metrics)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Literal
 
 from common import ranks
 from common.episodes import Episode, flatten, success_rate, without_faults
-from common.run import Run, main
+from common.run import Result, Run, main
 from common.settings import Settings, require
 from envs import provides
 
@@ -49,7 +49,7 @@ LAPTOP = {
 }
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__, extendable=False) as run:
         require(
             provides(run.env, "expert"), f"{cfg.env} has no expert to learn from. Give its class an `expert` method."
@@ -57,7 +57,7 @@ def train(cfg: Config) -> None:
         require(provides(run.env, "skills") or not cfg.skills, f"{cfg.env} has no skills. Leave out --skills.")
         student, player = run.load()
         demonstrations: dict[str, Episode] = {}  # the expert does each task only once
-        for update in run.updates():
+        for update in run.updates(lr=lambda update: cfg.lr * (1 - (update - 1) / cfg.updates)):
             tasks = run.tasks(update)
             new = sorted(set(tasks) - set(demonstrations))
             fresh = player.demonstrate(new, run.env.skills if cfg.skills else None)
@@ -67,7 +67,6 @@ def train(cfg: Config) -> None:
             if not successes:
                 ranks.say(f"Warning: the expert never succeeded in update {update}. Is --max_turns too low?")
 
-            student.optimizer.param_groups[0]["lr"] = cfg.lr * (1 - (update - 1) / cfg.updates)
             for minibatch in student.minibatches(successes):
                 for batch in minibatch:
                     student.backward(batch.token_mean(-student.logprobs(batch)))
@@ -76,7 +75,7 @@ def train(cfg: Config) -> None:
 
         episodes = flatten(player.play(run.sample_tasks("train", cfg.score_tasks), 1, "train_success"))
         ranks.say(f"train: success {success_rate(episodes):.1%} ({len(episodes)} episodes)")
-        run.finish(train_success=success_rate(episodes), train_episodes=len(episodes))
+        return run.finish(train_success=success_rate(episodes), train_episodes=len(episodes))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from common.episodes import Episode, Turn, flatten
 from common.privileged.skills import Skills
-from common.run import Run, main
+from common.run import Result, Run, main
 from common.settings import Settings
 
 
@@ -111,7 +111,7 @@ def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
-def train(cfg: Config) -> None:
+def train(cfg: Config) -> Result:
     with Run(cfg, __file__, extendable=False) as run:  # the thirds depend on --updates, so a resume cannot raise it
         skills = Skills(run, cfg.skills)
         student, player = run.load()
@@ -135,7 +135,7 @@ def train(cfg: Config) -> None:
                 student.step()
 
             run.log(episodes, skills_length=mean(len(hint) for hint in hints))  # in characters
-        run.finish(**skill_metrics)
+        return run.finish(**skill_metrics)
 
 
 if __name__ == "__main__":

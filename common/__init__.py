@@ -20,6 +20,4 @@ The rest can be skipped, and the core imports none of it: run/ is the bookkeepin
 what a teacher may be told.
 """
 
-from common import _released
-
-_released.install()
+from common import _released  # noqa: F401  old import paths work from here on

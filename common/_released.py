@@ -31,10 +31,6 @@ class _MovedModules(MetaPathFinder, Loader):
         sys.modules[module.__name__] = importlib.import_module(_MODULES[module.__name__])
 
 
-def install() -> None:
-    sys.meta_path.insert(0, _MovedModules())
-
-
 def moved_from(module: str) -> Callable[[str], Any]:
     """A module's `__getattr__`, which finds the names that it once had."""
     home, names = _NAMES[module]
@@ -49,5 +45,4 @@ def moved_from(module: str) -> Callable[[str], Any]:
     return find
 
 
-def save_model(*arguments: Any) -> None:
-    importlib.import_module("common.run.checkpoint").save_model(*arguments)
+sys.meta_path.insert(0, _MovedModules())

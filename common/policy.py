@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,7 +23,7 @@ from torch.distributed.tensor import DTensor
 from transformers import Conv1D
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from common import _released, attention, models, ranks
+from common import attention, models, ranks
 from common._interrupts import RunFault
 from common.episodes import Episode, Turn, turns_of
 from common.logits import Prediction, TopK, token_logprobs, top_k
@@ -311,7 +312,7 @@ class Student(Policy):
 
     def save(self, folder: Path) -> None:
         """As an ordinary Hugging Face folder, with exactly the weights that the sampler is given."""
-        _released.save_model(self, self._cfg, folder)  # the core writes no file: see run/checkpoint.py
+        import_module("common.run.checkpoint").save_model(self, self._cfg, folder)  # the core writes no file
 
     def _score_old_policy(self) -> None:
         """Later steps need their turns scored now, for a ratio. `logprob_gap`, sampler to trainer, needs two."""

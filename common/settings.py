@@ -36,12 +36,16 @@ class Settings:
     max_grad_norm: float = 1.0  # gradients are clipped to this norm
     minibatch_turns: int = 256  # about this many turns in an optimiser step, over all ranks
     lora_rank: int = 0  # 0 trains all weights
+    lr_schedule: Literal["constant", "linear", "cosine"] | None = field(default=None, kw_only=True)  # null: its own
+    warmup_updates: int = field(default=0, kw_only=True)  # over which the learning rate rises to --lr
 
     eval_every: int = 25  # updates between evaluations; 0 evaluates only before and after
     eval_tasks: int = 128  # at most this many from each held-out split; 0 evaluates nothing
     eval_samples: int = 3  # episodes of each evaluation task
     eval_temperature: float = 0.4  # 0 is greedy
     save_every: int = 10  # updates between checkpoints; 0 saves only at the end
+    keep_models: Literal["last", "best", "all"] = field(default="last", kw_only=True)  # of those that are evaluated
+    best_split: str | None = field(default=None, kw_only=True)  # the held-out split on which `best` is chosen
 
     engine: Literal["auto", "vllm", "transformers"] = "auto"  # auto: vLLM where it is installed and has a GPU
     precision: Literal["auto", "bf16", "fp32"] = "auto"  # of the arithmetic; auto: bf16 on a GPU
@@ -57,7 +61,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.at_least(0, "updates", "history", "weight_decay", "lora_rank", "seed", "save_every")
-        self.at_least(0, "eval_every", "eval_tasks", "eval_temperature")
+        self.at_least(0, "eval_every", "eval_tasks", "eval_temperature", "warmup_updates")
         self.at_least(1, "tasks_per_update", "group_size", "max_turns", "max_new_tokens", "minibatch_turns")
         self.at_least(1, "eval_samples", "micro_batch_tokens", "parallel_episodes", "env_workers", "max_env_steps")
         self.at_least(0.01, "temperature")  # vLLM silently raises a lower one

@@ -24,6 +24,7 @@ _FOLDERS = {
 }
 _BUILT_IN = dict(sorted((name, f"{folder}.{name}") for folder, names in _FOLDERS.items() for name in names.split()))
 _TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_DEFINED: dict[str, type["Env"]] = {}  # by `name_of`
 _ACTION = r"<action>(?P<action>(?:(?!<action>).)*?)</action>"
 _OPEN, _CLOSE = "<think(?:ing)?>", "</think(?:ing)?>"
 _MARKUP = re.compile(
@@ -173,7 +174,8 @@ def tasks_of(env: Env) -> dict[str, list[Any]]:
 
 def default_settings(name: str, max_context: int) -> dict[str, Any]:
     """What an environment changes in a script's defaults."""
-    kind = _find(name) if name.lower() in _BUILT_IN or (name.endswith(".py") and Path(name).is_file()) else Env
+    has_class = name.lower() in _BUILT_IN or (name.endswith(".py") and Path(name).is_file())
+    kind = _find(name) if has_class else _DEFINED.get(name, Env)
     return {"max_context": max(max_context, kind.context)} | ({"history": "all"} if kind.whole_history else {})
 
 
@@ -188,12 +190,24 @@ def is_table(name: str) -> bool:
     return name.lower().endswith(_TABLES) or name.lower().startswith("hf:")
 
 
+def name_of(env: "str | Path | type[Env]") -> str:
+    """What a setting holds for a path, or for a class such as a notebook's. Only this process can make the class."""
+    if not isinstance(env, type):
+        return str(env)
+    if not issubclass(env, Env) or env.__abstractmethods__:
+        raise UsageError(f"{env.__name__} must be a subclass of envs.Env that defines splits, reset and step.")
+    if env.isolated:
+        raise UsageError(f"Worker processes cannot import {env.__name__}. Save it in a .py file, and give that.")
+    _DEFINED[f"class:{env.__name__}"] = env
+    return f"class:{env.__name__}"
+
+
 def make(name: str, env_args: dict[str, Any] | None = None) -> Env:
     """Build a shipped environment by name, the one that a Python file defines, or one from a file of questions."""
     if is_table(name):
         kind = partial(importlib.import_module("envs.questions").Questions, name)
     else:
-        kind = partial(_find(name))
+        kind = partial(_DEFINED.get(name) or _find(name))
     try:
         inspect.signature(kind).bind(**(env_args or {}))
     except TypeError as error:
@@ -227,6 +241,8 @@ def _find(name: str) -> type[Env]:
         module = importlib.import_module(_BUILT_IN[name.lower()])
     elif Path(name).is_file():
         module = import_file(Path(name))
+    elif name.startswith("class:"):
+        raise UsageError(f"{name} was defined in another process. Save it in a .py file, and give that as --env.")
     else:
         names = ", ".join(_BUILT_IN)
         raise UsageError(f"No environment '{name}'. Give one of {names}, a .py file, a table or hf:NAME.")

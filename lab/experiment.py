@@ -21,6 +21,7 @@ import yaml
 from common.run import folder, origins
 from common.settings import require
 from envs import UsageError
+from lab import _code
 from tools.summary import spent
 
 Record = dict[str, Any]  # what is kept of one run
@@ -93,7 +94,9 @@ def read(path: Path) -> Experiment:
     """An arm with `sweep: {FLAG: [values]}` becomes one arm for each combination."""
     try:
         given = yaml.safe_load(path.read_bytes())
-        arms = {}
+        arms: dict[str, Arm] = {}
+        sections = {key.value: node for key, node in yaml.compose(path.read_bytes()).value}
+        typed = [key.value for key, _ in sections["arms"].value]  # loading keeps only the last of a repeated name
         for name, arm in given["arms"].items():
             sweep = arm.pop("sweep", {})
             listed = all(isinstance(values, list) and values for values in sweep.values())
@@ -101,7 +104,10 @@ def read(path: Path) -> Experiment:
             for values in product(*sweep.values()):
                 flags = "".join(f" --{flag} {value}" for flag, value in zip(sweep, values, strict=True))
                 changes = {"run": arm["run"] + flags, "label": arm.get("label") and arm["label"] + flags}
-                arms["-".join([name, *map(str, values)])] = Arm(**arm | changes)
+                full_name = "-".join([name, *map(str, values)])
+                is_new = full_name not in arms and typed.count(name) < 2
+                require(is_new, f"{path} has two arms named {full_name}. Rename one.")
+                arms[full_name] = Arm(**arm | changes)
         claims = [Claim(**claim) for claim in given.get("claims", [])]
         gap_test = GapTest(**given["gap_test"]) if "gap_test" in given else None
         correlation = Correlation(**given["correlation"]) if "correlation" in given else None
@@ -152,7 +158,12 @@ def read(path: Path) -> Experiment:
 
 
 def run_all(
-    experiment: Experiment, out: Path, jobs: int, repeats: int | None = None, only: list[str] | None = None
+    experiment: Experiment,
+    out: Path,
+    jobs: int,
+    repeats: int | None = None,
+    only: list[str] | None = None,
+    stale_ok: bool = False,
 ) -> list[Record]:
     """Run what is not finished in `out`, `jobs` at a time. One run's failure stops only those that need it."""
     wanted, needs = set(only or experiment.arms), {name: experiment.needs(name) for name in experiment.arms}
@@ -162,6 +173,7 @@ def run_all(
     _PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
     counts = {name: min(arm.repeats, repeats or arm.repeats) for name, arm in experiment.arms.items() if name in wanted}
     order = [(name, n) for name, count in counts.items() for n in range(1, count + 1)]
+    _check_code(experiment, order, out, stale_ok)
     runs: dict[tuple[str, int], Future[Record]] = {}
     with ThreadPoolExecutor(jobs) as pool:
         while len(runs) < len(order):  # a free core takes the first run that has no other to wait for
@@ -189,6 +201,26 @@ def _run(experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Recor
         started_from[folder.read_config(run)["student"]] = origins.fingerprint(run / "start")
     outcome = _outcome_by_task(run, folders) if experiment.by_task else _outcome(run)
     return {"arm": arm, "n": n, "command": command, "models": started_from, **outcome}
+
+
+def _check_code(experiment: Experiment, order: list[tuple[str, int]], out: Path, stale_ok: bool) -> None:
+    """Note the code that each new run is made with, and refuse to pass off a run of other code as this code's."""
+    stale, changed = [], set[str]()
+    for arm in dict(order):
+        present = _code.hashes(shlex.split(experiment.command(arm)))
+        for run in (out / f"{name}-{n}" for name, n in order if name == arm):
+            note = out / f"{run.name}.code"
+            if not run.exists():
+                note.write_text(json.dumps(present))
+                continue
+            then = folder.read_json(note) if note.is_file() else _code.of_copy(run / "script.py", present)
+            if files := {file for file in then if then[file] != present.get(file)}:
+                stale.append(run.name)
+                changed |= files
+    problem = f"{', '.join(sorted(changed))} changed after {len(stale)} runs in {out} began: {', '.join(stale[:8])}."
+    require(stale_ok or not stale, f"{problem}\nDelete them, give another --out, or take them anyway with --stale_ok.")
+    if stale:
+        print(f"Warning: {problem}", flush=True)
 
 
 def _check_origin(run: Path, command: str, needs: dict[str, Path]) -> None:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from common.run import folder
+from common.run.report.text import print_any_text
 from common.settings import require
 from envs import UsageError
 from lab import by_task, experiment, report
@@ -23,6 +24,7 @@ def reproduce(
     repeats: int | None = None,
     redraw: bool = False,
     arms: list[str] | None = None,
+    stale_ok: bool = False,
 ) -> Path:
     """Returns the folder with the table. With `redraw`, and outside any `arms`, the published runs are taken."""
     path = _SHIPPED.get(name.lower(), Path(name))
@@ -34,8 +36,10 @@ def reproduce(
     if (redraw or arms) and not plan.by_task:  # only that kind of table can leave an arm out
         missing = [arm for arm in plan.arms if arm not in published and arm not in (arms or [])]
         require(not missing, f"No published runs fit the arms {', '.join(missing)}. Leave out --redraw and --arms.")
+    if taken := [arm for arm in published if redraw or arm not in (arms or [])]:
+        print(f"Note: these arms are as published, and show no edit of yours to the code: {', '.join(taken)}.")
     with folder.lock(out):
-        new = [] if redraw else experiment.run_all(plan, out, jobs, repeats, arms)
+        new = [] if redraw else experiment.run_all(plan, out, jobs, repeats, arms, stale_ok)
         if plan.by_task:
             records = by_task.join(plan, [run for runs in published.values() for run in runs], new)
         else:
@@ -67,6 +71,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, help="at most this many of each arm, for a quick look")
     parser.add_argument("--arms", nargs="+", help="run only these and what they need; the others are as published")
     parser.add_argument("--redraw", action="store_true", help="train nothing, and use the published runs")
+    parser.add_argument("--stale_ok", action="store_true", help="take finished runs though the code has changed since")
     parser.add_argument("--publish", action="store_true", help="also replace the files in lab/results/NAME")
     given = parser.parse_args()
     if given.jobs < 1 or (given.repeats is not None and given.repeats < 1):
@@ -76,7 +81,7 @@ def main() -> None:
     if given.publish and given.name.lower() not in _SHIPPED:
         parser.error("--publish takes the name of an experiment in lab/, not a path")
     try:
-        out = reproduce(given.name, given.out, given.jobs, given.repeats, given.redraw, given.arms)
+        out = reproduce(given.name, given.out, given.jobs, given.repeats, given.redraw, given.arms, given.stale_ok)
     except UsageError as error:
         parser.exit(2, f"error: {error}\n")
     except KeyboardInterrupt:
@@ -91,4 +96,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    print_any_text()
     main()

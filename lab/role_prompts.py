@@ -43,6 +43,7 @@ class Config(evolver.Config):
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"  # finds the selector's candidates
     retrieved: int = 2  # candidates from each tier
     listed_records: int = 6  # the newest, in the maintainer's prompt
+    maintainer_cue: bool = True  # false gives the prompt that the tiny model knows
     games: int = 10  # each gives every role two prompts
     split: str = "unseen"  # of ALFWorld
     roles: list[str] = field(default_factory=lambda: list(_ROLES))  # without write, give --memory

@@ -74,6 +74,24 @@ def test_right_values_with_a_wrong_gradient_fail_in_a_whole_update(tmp_path):
     assert output.startswith("group_advantages: passed\ngrpo_loss: passed\nboth, in a whole update: FAILED")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ("clamp(1 - clip, 1 + clip)", "clamp(0.8, 1 + clip)", "FAILED .*test_the_clip_range"),
+        (
+            "    return -torch.min",
+            "    import gats; return gats.grpo_loss(ratio, advantage, clip)  # ",
+            "real grpo_loss, in gats",
+        ),
+        ("def train(", "from gats import grpo_loss\ndef train(", "real grpo_loss"),
+    ],
+)
+def test_a_hard_coded_clip_range_and_a_call_to_the_real_function_fail(tmp_path, old, new, verdict):
+    assert re.match(
+        f"group_advantages: passed\ngrpo_loss: .*{verdict}", grade(tmp_path, "grpo", edited("grpo", old, new), 1)
+    )
+
+
 def test_a_copy_that_cannot_be_imported_or_lacks_a_function_is_told_so(tmp_path):
     output = grade(tmp_path, "gats", "\nimport no_such_package\n", 2)
     assert 'copy.py", line 2' in output and "no_such_package" in output and "course.py" not in output

@@ -129,9 +129,8 @@ def stopped_by(function, *arguments):
 
 
 @cache
-def parser_of(kind, read=command_line._read):
-    with patch.object(jsonargparse.ArgumentParser, "parse_args", lambda parser, _: stop(parser)):
-        return stopped_by(read, kind, {}, [])
+def parser_of(kind):
+    return command_line._parser(kind, {})
 
 
 @cache
@@ -168,6 +167,9 @@ def parse(name, arguments):
     if re.search(r"^    main\(\w+, Config\b", source, re.MULTILINE):
         kind, laptop = stopped_by(partial(run, main=lambda _, *config: stop(config)))
         return vars(parse_quickly(kind, laptop, arguments))
+    if name == "tools.evaluate":  # a model, and then the flags of a script
+        flags = [word for word in arguments[1:] if word != "--memory"]
+        return vars(parse_quickly(importlib.import_module(name).Config, {}, flags))
     if not re.search(r"\b(parse_args|auto_cli)\(", source) or name.startswith("tests."):
         assert not arguments, f"{name} has no parser that this test knows."
         return {}

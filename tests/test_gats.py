@@ -82,7 +82,13 @@ def test_which_terms_are_clipped():
     assert loss("gap", 0.5) == approx([-1.2 - 1.5, 0.8, 1.5])
     assert loss("sod", 1.0) == approx([-1.2 * 3, 0.8, 1.5])
     assert loss("atod", 0.55) == approx([-1.2 * (1.5 + 1.1), 0.8 * 1.5, 1.5 * 1.5])
-    assert grpo.grpo_loss(ratio, advantage, 0.2).tolist() == approx([-1.2, 0.8, 1.5])
+
+
+def test_the_clip_range_is_the_given_one():
+    ratio, advantage = torch.tensor([1.5, 0.5, 1.5, 0.5]), torch.tensor([1.0, -1.0, -1.0, 1.0])
+    for method in (grpo, gats):
+        assert method.grpo_loss(ratio, advantage, 0.2).tolist() == approx([-1.2, 0.8, 1.5, -0.5])
+        assert method.grpo_loss(ratio, advantage, 0.35).tolist() == approx([-1.35, 0.65, 1.5, -0.5])
 
 
 @pytest.mark.parametrize(("schedule", "weights"), [("sod", [1, 0.500001, 1.2]), ("atod", [1, 1, 0.5])])

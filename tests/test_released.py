@@ -25,6 +25,9 @@ API = json.loads((RELEASE / "api.json").read_text())
 
 def broken_calls(released, present):
     """The released parameters that a caller can no longer rely on, and the new ones that they would have to give."""
+    present = [
+        name.partition("=")[0] if name.partition("=")[0] in released else name for name in present
+    ]  # now optional
     positional = released[: released.index("*")] if "*" in released else released
     moved = [old for old, new in zip(positional, [*present, *[""] * len(positional)], strict=False) if old != new]
     missing = [old for old in released if old not in present]
@@ -35,7 +38,15 @@ def broken_calls(released, present):
 
 @pytest.mark.parametrize(
     ("present", "broken"),
-    [("a b=1 c=2 * d=3", ""), ("a c=2 b=1", "b=1"), ("a b=2", "b=1"), ("a", "b=1"), ("a b=1 * c", "c"), ("x b=1", "a")],
+    [
+        ("a b=1 c=2 * d=3", ""),
+        ("a c=2 b=1", "b=1"),
+        ("a=0 b=1", ""),
+        ("a b=2", "b=1"),
+        ("a", "b=1"),
+        ("a b=1 * c", "c"),
+        ("x b=1", "a"),
+    ],
 )
 def test_a_changed_signature_is_found(present, broken):
     assert broken_calls(["a", "b=1"], present.split()) == broken.split()

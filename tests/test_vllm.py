@@ -10,9 +10,11 @@ from importlib.metadata import requires, version
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMALL, VOCABULARY, flags, launch, lines, make_model
+import torch
+from support import ROOT, SMALL, VOCABULARY, flags, launch, lines, make_model, plain_model
 from transformers import ViTConfig
 
+from baselines import grpo
 from common.settings import Settings
 from common.vllm_sampler import VllmSampler, _worth_showing
 from envs import UsageError
@@ -117,3 +119,30 @@ def test_a_gpu_plays_the_trainers_policy(settings, tmp_path, ranks, lora_rank, p
         pytest.skip(f"needs {max(ranks, 1)} CUDA devices")
     changes = {"engine": engine, "lora_rank": lora_rank, "precision": precision, "vllm_memory": 0.2}
     check_a_run(settings | changes, tmp_path, ranks, ON_GPU, tolerance)
+
+
+SERVE = """
+import sys
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+from common.vllm_sampler import _CPU_OPTIONS
+
+llm = LLM(sys.argv[1], enable_lora=True, dtype="bfloat16", max_model_len=64, max_num_seqs=1, **_CPU_OPTIONS)
+greedy = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+(output,) = llm.generate({"prompt_token_ids": [*range(20)]}, greedy, lora_request=LoRARequest("a", 1, sys.argv[2]))
+print("LOGPROBS", [output.prompt_logprobs[i][i].logprob for i in range(1, 20)])
+"""
+
+
+@pytest.mark.vllm
+def test_vllm_serves_a_runs_adapter(student, tmp_path):
+    need_vllm()
+    grpo.train(grpo.Config(**SMALL | {"lr": 3e-2}, student=student, lora_rank=8, out=str(tmp_path)))
+    printed = launch(["-c", SERVE, student, tmp_path / "adapter"], env=ON_CPU | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    served = torch.tensor(json.loads(printed.partition("LOGPROBS")[2].splitlines()[0]))
+    ids = torch.arange(20)
+    base, tuned = (
+        plain_model(name)(ids[None]).logits[0].log_softmax(1)[ids[:-1], ids[1:]]
+        for name in (student, tmp_path / "model")
+    )
+    assert (served - tuned).abs().mean() < 0.1 * (base - tuned).abs().mean()

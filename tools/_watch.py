@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import fields
+from itertools import count
 from typing import Any
 
-from common import models, ranks
+import opd_evolver
 from common.chat import Chat
+from common.episodes import Episode
 from common.rollouts import Player
-from common.run import origins
-from common.sampling import TransformersSampler
-from common.settings import Settings, require
+from common.run import saved
+from common.settings import Settings
 from envs import Step, UsageError
 from envs.pool import Pool
+from tools.evaluate import memory_agent
 
 
 @contextmanager
@@ -36,15 +38,26 @@ def watched(
             return future
 
     known = {field.name: settings[field.name] for field in fields(Settings) if field.name in settings}
-    known.update(student=origins.resolve(student), precision="auto")
-    cfg = Settings(**known)
-    with closing(ShownPool(cfg.env, cfg.env_args, 1)) as pool:
-        tokenizer = models.load_tokenizer(cfg.student)
-        cfg.max_context = min(cfg.max_context, models.context_limit(cfg.student) or cfg.max_context)
-        require(cfg.max_new_tokens < cfg.max_context, f"Set --max_new_tokens below the context of {cfg.max_context}.")
-        chat, dtype = models.load_chat(cfg.student, cfg, ShownChat), models.compute_dtype(cfg)
-        sampler = TransformersSampler(cfg, models.vocabulary_size(cfg.student, tokenizer), chat.stop_ids)
-        weights = models.load_model(cfg.student).named_parameters
-        player = Player(cfg, chat, pool, sampler, lambda: ((k, w.data.to(ranks.DEVICE, dtype)) for k, w in weights()))
-        with player.awake():
-            yield player
+    known.pop("student", None)
+    with saved.player(saved.config(Settings, student, **known | {"precision": "auto"}), ShownChat, ShownPool) as player:
+        yield player
+
+
+def episodes(player: Player, student: str, memory: str | None, say: Callable[[str], None]) -> Callable[[str], Episode]:
+    """A function that plays a task. With `memory`, OPD-Evolver selects notes before it, and writes some after it."""
+    numbers, temperature = count(), player.cfg.eval_temperature
+    agent = memory_agent(student, player.cfg, memory) if memory else None
+    if not agent:
+        return lambda task: player.play([task], 1, next(numbers), temperature)[0][0]
+    bank = opd_evolver.load_memory(agent)
+
+    def play(task: str) -> Episode:
+        log = opd_evolver.Log()
+        ((episode,),) = opd_evolver.fast_loop(agent, player, bank, log, [task], str(next(numbers)), temperature)
+        say(
+            opd_evolver.section("It had selected:", [str(bank[id]) for id in log.tasks[0].selected])
+            or "It used no note."
+        )
+        return episode
+
+    return play

@@ -15,13 +15,15 @@ from textwrap import fill
 import numpy as np
 
 from common.run.folder import FREE_SETTINGS
-from common.run.report.files import Record, has_own_reward, is_number, read_config, read_lines
-from common.run.report.text import visible
+from common.run.places import relocated
+from common.run.report.files import Record, has_own_reward, is_number, read_config, read_json, read_lines
+from common.run.report.text import print_any_text, visible
 from common.settings import require
 from envs import UsageError
 from tools.summary import draw_mean, markdown, read_at, shown, spent
 
 _HOW = FREE_SETTINGS | {"engine", "reuse", "writer_url", "judge_url", "answer_timeout"}  # how the work is done
+_HOW |= {"keep_models", "best_split"}
 _AXES = {"update": "updates", "env_steps": "environment steps", "seconds": "seconds"}
 _Points = list[tuple[float, float]]
 
@@ -44,7 +46,7 @@ class _Run:
 
 
 def _read(folder: Path) -> _Run:
-    config = read_config(folder)
+    config = {name: relocated(value, folder) for name, value in read_config(folder).items()}
     require("student" in config, f"{folder / 'config.yaml'} is not a run's settings. Leave that folder out.")
     config |= {f"env_args.{name}": value for name, value in (config.pop("env_args", None) or {}).items()}
     settings = {name: v if isinstance(v, str) else json.dumps(v, sort_keys=True) for name, v in config.items()}
@@ -59,11 +61,15 @@ def _read(folder: Path) -> _Run:
 
 
 def _script(folder: Path) -> str:
-    """A name and a hash, since an edited script is another method. The copy is known by its first line."""
+    """A name and a hash, since an edited script is another method. Format 1 knows a script by its first line."""
     source = (folder / "script.py").read_text(encoding="utf-8-sig") if (folder / "script.py").is_file() else ""
     title = source.partition("\n")[0]
-    name = _shipped_scripts().get(title) or " ".join(re.findall(r"[\w-]+", title)[:3]) or "script"
+    name = _file_name(folder) or _shipped_scripts().get(title) or " ".join(re.findall(r"[\w-]+", title)[:3]) or "script"
     return f"{name} #{hashlib.sha256(source.encode()).hexdigest()[:6]}"
+
+
+def _file_name(folder: Path) -> str:
+    return Path(read_json(folder / "origin.json").get("script", "")).stem
 
 
 @cache
@@ -85,6 +91,9 @@ def _read_all(paths: list[Path]) -> list[_Run]:
     for name in sorted({name for run in runs for name in run.settings if name.startswith("env_args.")}):
         for run in runs:
             run.settings.setdefault(name, "default")
+    by_hash = {run.settings["script"][-6:]: run.settings["script"] for run in runs if _file_name(run.folder)}
+    for run in runs:  # copies of one file are one method
+        run.settings["script"] = by_hash.get(run.settings["script"][-6:], run.settings["script"])
     versions = Counter(script.partition(" #")[0] for script in {run.settings["script"] for run in runs})
     for run in runs:
         if versions[name := run.settings["script"].partition(" #")[0]] == 1:
@@ -241,4 +250,5 @@ def _main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    print_any_text()
     _main()

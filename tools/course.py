@@ -15,11 +15,11 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import indent
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from common.run.report.text import visible
+from common.run.report.text import print_any_text, visible
 from envs import UsageError, require_packages
 
 _ROOT = Path(__file__).resolve().parent.parent
@@ -39,13 +39,25 @@ class _Assignment:
 
 
 _ASSIGNMENTS = {
+    "opd": _Assignment(
+        "baselines.opd",
+        "0-opd.md",
+        "test_opd.py",
+        {
+            "distillation_loss": [
+                f"test_an_update_has_the_gradient_of_its_equation[{case}-False]"
+                for case in ("reverse-None", "forward-None", "jsd-5", "sampled-None")
+            ],
+            "mean_kl": ["test_without_any_reward_the_held_out_kl_is_exact_and_falls"],
+        },
+    ),
     "grpo": _Assignment(
         "baselines.grpo",
         "1-grpo.md",
         "test_gats.py",
         {
             "group_advantages": ["test_advantages_give_each_episode_one_vote_and_stay_bounded[baselines.grpo]"],
-            "grpo_loss": ["test_which_terms_are_clipped"],
+            "grpo_loss": ["test_the_clip_range_is_the_given_one"],
         },
         together="test_a_teacher_equal_to_the_student_leaves_grpo",
     ),
@@ -162,6 +174,26 @@ def _verdict(test_file: str, tests: list[str]) -> str:
     return "passed" if status == pytest.ExitCode.OK else failure.text or f"FAILED to run\n{output.getvalue()}"
 
 
+def _watched(name: str, function: Any, copy: str, borrowed: list[str]) -> Any:
+    """`function`, noting in `borrowed` each file of the project whose function `name` it calls."""
+
+    def notice(frame: FrameType, event: str, _: object) -> None:
+        code = frame.f_code
+        is_namesake = event == "call" and code.co_name == name and code.co_filename != copy
+        if is_namesake and Path(code.co_filename).resolve().is_relative_to(_ROOT):
+            borrowed.append(Path(code.co_filename).name)
+
+    def watched(*arguments: Any, **named: Any) -> Any:
+        before = sys.getprofile()
+        sys.setprofile(notice)
+        try:
+            return function(*arguments, **named)
+        finally:
+            sys.setprofile(before)
+
+    return watched
+
+
 def _grade(assignment: _Assignment, copy: Path) -> bool:
     """Print a verdict for each function, and return whether all passed."""
     code = _compiled(copy)
@@ -177,8 +209,13 @@ def _grade(assignment: _Assignment, copy: Path) -> bool:
     for name, tests in assignment.functions.items():
         # A test may call both functions. The real one then does the other's part, so that each verdict is its own.
         others = {other: getattr(real, other) for other in assignment.functions if other != name}
-        with patch.dict(vars(theirs), others):
-            verdict = _verdict(assignment.test_file, tests) if hasattr(theirs, name) else f"missing from {copy}"
+        verdict, borrowed = f"missing from {copy}", list[str]()
+        if hasattr(theirs, name):
+            own = {name: _watched(name, getattr(theirs, name), code.co_filename, borrowed)}
+            with patch.dict(vars(theirs), others | own):
+                verdict = _verdict(assignment.test_file, tests)
+        if borrowed:
+            verdict = f"FAILED: it calls the real {name}, in {borrowed[0]}. Write it yourself."
         _say(f"{name}: {verdict}")
         passed += verdict == "passed"
     if passed == len(assignment.functions) and assignment.together:
@@ -210,4 +247,5 @@ def _main() -> int:
 
 
 if __name__ == "__main__":
+    print_any_text()
     sys.exit(_main())

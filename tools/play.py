@@ -9,11 +9,12 @@ import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 
-from common.run.report.files import Record, read_config
-from common.run.report.text import visible
+from common.run import places
+from common.run.report.files import Record
+from common.run.report.text import print_any_text, visible
 from envs import Env, Step, UsageError, make, tasks_of
 from envs.pool import as_text, take_step
 
@@ -89,10 +90,7 @@ def _tasks(env: Env, given: argparse.Namespace) -> list[str]:
 
 def _settings(given: argparse.Namespace) -> Record:
     """The flags, over the settings of the student's run if it has one."""
-    folder = Path(given.student or "").expanduser()
-    if folder.name == "model" and not (folder / "config.yaml").is_file():
-        folder = folder.parent
-    stored = read_config(folder) if given.student and folder.is_dir() else {}
+    stored = places.settings_of(given.student) if given.student else {}
     if not (env := given.env or stored.get("env")):
         raise UsageError("Name an environment, such as chores, or give --student a run folder.")
     if stored.get("env") not in (env, env.lower(), str(Path(env).resolve())):
@@ -106,14 +104,14 @@ def _settings(given: argparse.Namespace) -> Record:
     return settings | {"env": env, "env_args": stored.get("env_args", {}) | given.env_args, "seed": given.seed}
 
 
-def _watch(given: argparse.Namespace, settings: Record) -> None:
-    from tools._watch import watched  # it imports torch, which a person who plays need not wait for
+def _by_model(given: argparse.Namespace, settings: Record) -> None:
+    from tools import _watch  # it imports torch, which a person who plays need not wait for
 
-    numbers = count()
-    with watched(given.student, settings, _say, _show) as player:
+    with _watch.watched(given.student, settings, _say, _show) as player:
+        episode_of = _watch.episodes(player, given.student, given.memory, _say)
 
         def play(task: str) -> str:
-            ((episode,),) = player.play([task], 1, next(numbers), player.cfg.eval_temperature)
+            episode = episode_of(task)
             limits = {"turn_limit": "out of turns", "context_limit": "out of context"}
             return "success" if episode.success else limits.get(episode.ending, "failure")
 
@@ -132,6 +130,8 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--max_turns", type=int, help="default: the run's, or the environment's")
     parser.add_argument("--max_new_tokens", type=int, help="in one reply of a model (default: the run's, or 512)")
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: the run's for evaluation, or 0.4)")
+    text = "a run of OPD-Evolver uses its trained memory, or FILE"
+    parser.add_argument("--memory", nargs="?", const="trained", metavar="FILE", help=text)
     given = parser.parse_args(arguments)
     if not isinstance(given.env_args, dict):
         parser.error("--env_args must be a JSON object")
@@ -139,8 +139,8 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.error("--episodes, --max_turns and --max_new_tokens must be at least 1")
     if not (given.temperature in (None, 0) or 0.01 <= given.temperature < float("inf")):
         parser.error("--temperature must be 0, or at least 0.01")
-    if not given.student and (given.temperature is not None or given.max_new_tokens):
-        parser.error("--temperature and --max_new_tokens are for a model, so give --student too")
+    if not given.student and (given.temperature is not None or given.max_new_tokens or given.memory):
+        parser.error("--memory, --temperature and --max_new_tokens are for a model, so give --student too")
     return given
 
 
@@ -149,7 +149,7 @@ def _main(arguments: list[str] | None = None) -> int:
     try:
         settings = _settings(given)
         if given.student:
-            _watch(given, settings)
+            _by_model(given, settings)
         else:
             with closing(make(settings["env"], settings["env_args"])) as env:
                 if sys.stdin.isatty():
@@ -171,5 +171,5 @@ def _main(arguments: list[str] | None = None) -> int:
 
 if __name__ == "__main__":
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)  # type: ignore[union-attr]
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    print_any_text()
     sys.exit(_main())

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from common.run.report import write
+from common.run.report.text import print_any_text
 
 
 def _main() -> None:
@@ -22,4 +23,5 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
+    print_any_text()
     _main()

@@ -9,7 +9,7 @@ from typing import Any
 from common import ranks
 from common.episodes import Episode, flatten, success_rate, turns_of, without_faults
 from common.rollouts import Player
-from common.run.metrics import summarize, wilson_interval
+from common.run.metrics import pass_at, summarize, wilson_interval
 from common.run.report.files import has_own_reward
 from common.run.stopping import RunFault
 
@@ -30,27 +30,30 @@ class Evaluator:
     splits: dict[str, list[str]]
     stream: Stream | None
     measures: Measures
+    keep: Callable[[str, str, list[Episode]], None] = lambda split, label, episodes: None  # is given all episodes
 
-    def evaluate(self) -> BySplit:
-        """Every split but `train`, with the student's present weights."""
+    def evaluate(self, only: list[str] | None = None) -> BySplit:
+        """These splits, or else all but `train`, with the student's present weights."""
         cfg, by_split = self.player.cfg, {}
         for split, all_tasks in self.splits.items():
-            tasks = [] if split == "train" else sample_tasks(all_tasks, cfg.eval_tasks)
-            if not tasks:
+            is_wanted = split in only if only else split != "train"
+            if not (is_wanted and (tasks := sample_tasks(all_tasks, cfg.eval_tasks))):
                 continue
             faults = self.player.faults
             episodes = flatten(self.player.play(tasks, cfg.eval_samples, "evaluation", cfg.eval_temperature))
             by_split[split] = self._metrics(episodes, faults)
+            self.keep(split, "no memory" if self.stream else "", episodes)
             if self.stream:
-                by_split[split] = self._along_streams(self.stream, tasks) | {"no_memory": by_split[split]}
+                by_split[split] = self._along_streams(self.stream, split, tasks) | {"no_memory": by_split[split]}
         return by_split
 
-    def _along_streams(self, stream: Stream, tasks: list[str]) -> dict[str, Any]:
+    def _along_streams(self, stream: Stream, split: str, tasks: list[str]) -> dict[str, Any]:
         """Each sample goes through the tasks in an order of its own, which is the same for every method."""
         cfg, faults = self.player.cfg, self.player.faults
         keys = [f"evaluation {sample}" for sample in range(cfg.eval_samples)]
         with self.player.awake():
             passes, counts = zip(*(stream(_shuffled(tasks, f"{cfg.seed}/{key}"), key) for key in keys), strict=True)
+        self.keep(split, "with memory", without_faults(flatten(list(passes))))
         by_position = [without_faults(list(episodes)) for episodes in zip(*passes, strict=True)]
         along = [success_rate(episodes) if episodes else None for episodes in by_position]
         totals = {name: sum(count[name] for count in counts) for name in sorted(set().union(*counts))}
@@ -89,18 +92,32 @@ def success_rates(details: dict[str, BySplit]) -> dict[str, dict[str, float]]:
     return rates
 
 
+def passes(splits: BySplit) -> dict[str, dict[str, float | None]]:
+    """pass@k by split, for k = 1, 2, 4, ... and all of a task's episodes."""
+    found = {}
+    for split, metrics in splits.items():
+        samples = len(metrics["tasks_by_wins"]) - 1
+        counts = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+        found[split] = {str(k): pass_at(k, metrics["tasks_by_wins"]) for k in counts}
+    return found
+
+
 def print_progress(first: BySplit, last: BySplit, measures: Measures) -> None:
+    def change(before: dict[str, Any], final: dict[str, Any], name: str, form: str) -> str:
+        known = [final] if before is final or name not in before else [before, final]
+        return " -> ".join(format(metrics[name], form) for metrics in known)
+
     for split, final in last.items():
-        before = first[split]
+        before = first.get(split, final)  # it is missing if a log was lost
         names = ["reward", *measures] if has_own_reward([before, final]) else measures
-        own = "".join(f", {name} {before[name]:.3f} -> {final[name]:.3f}" for name in names if name in before)
+        own = "".join(f", {name} {change(before, final, name, '.3f')}" for name in names if name in final)
         ranks.say(
-            f"{split}: success {before['success']:.1%} -> {final['success']:.1%}, valid actions "
-            f"{before['valid_actions']:.1%} -> {final['valid_actions']:.1%}{own} ({final['episodes']} episodes)"
+            f"{split}: success {change(before, final, 'success', '.1%')}, valid actions "
+            f"{change(before, final, 'valid_actions', '.1%')}{own} ({final['episodes']} episodes)"
         )
         if alone := final.get("no_memory"):
             ranks.say(
-                f"{split}, with no memory: success {before['no_memory']['success']:.1%} -> {alone['success']:.1%}. "
+                f"{split}, with no memory: success {change(before['no_memory'], alone, 'success', '.1%')}. "
                 f"An episode now takes {alone['steps']:.1f} steps, and {final['steps']:.1f} with memory."
             )
 

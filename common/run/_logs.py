@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,7 @@ from common.episodes import Episode, turns_of, without_faults
 from common.run import charts, folder, report
 from common.run.health import Health
 from common.run.metrics import summarize
+from common.run.report.files import has_own_reward, read_json
 from common.settings import Settings
 
 _REFRESH = 30  # seconds after which an update rewrites report.html
@@ -70,6 +72,20 @@ class Logs:
                 self._trackers.log(update, metrics, f"{split}/")
         folder.append(self._path / "evaluations.jsonl", {"update": update, "splits": splits})
 
+    def add_transcripts(self, split: str, label: str, episodes: list[Episode]) -> None:
+        for episode in episodes:
+            folder.append(self._path / "episodes.jsonl", _as_text(0, episode) | {"split": split, "label": label})
+
+    def headlines(self, line: dict[str, Any], own: Iterable[str]) -> dict[str, Any]:
+        """For the progress bar. The value of a clipped policy-gradient loss says nothing, so that is left out."""
+        shares = {"success": line["success"]}
+        if self.evaluations:  # the latest
+            shares |= {split: metrics["success"] for split, metrics in self.evaluations[max(self.evaluations)].items()}
+        shares["valid"] = line["valid_actions"]
+        names = [*["reward"] * has_own_reward([line]), *["loss"] * ("clip_fraction" not in line), *own]
+        shown = {name: f"{share:.0%}" for name, share in shares.items() if share is not None}
+        return shown | {name: line[name] for name in names if line[name] is not None}
+
     def add_log_ratios(self, update: int, episode: Episode, chat: Chat, by_turn: list[Tensor], **notes: str) -> None:
         record: dict[str, Any] = _as_text(update, episode) | notes
         for text, turn, log_ratios in zip(record["turns"], episode.turns, by_turn, strict=True):
@@ -79,7 +95,7 @@ class Logs:
 
     def add_section(self, section: dict[str, Any]) -> None:
         file = self._path / "picture.json"
-        sections = json.loads(file.read_bytes())["sections"] if ranks.RANK == 0 and file.exists() else []
+        sections = read_json(file).get("sections", []) if ranks.RANK == 0 else []
         by_title = {each["title"]: each for each in [*sections, section]}
         folder.write(file, json.dumps({"format": folder.FORMAT, "sections": [*by_title.values()]}))
 

@@ -1,5 +1,6 @@
 """Checks at start-up that this machine suits the run: its GPUs, threads and disk."""
 
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -63,16 +64,18 @@ def disk_bytes(cfg: Settings, parameters: int) -> tuple[int, int]:
     if not cfg.updates:
         return 0, 0
     checkpoint = 0 if cfg.lora_rank else _CHECKPOINT_BYTES * parameters
-    kept = checkpoint + models.compute_dtype(cfg).itemsize * parameters  # with model/
+    model = models.compute_dtype(cfg).itemsize * parameters
+    evaluations = math.ceil(cfg.updates / (cfg.eval_every or cfg.updates))
+    others = model * {"last": 0, "best": min(evaluations, 3), "all": evaluations}[cfg.keep_models]
     saves_twice = 0 < cfg.save_every < cfg.updates  # a checkpoint is removed only once the next is whole
-    return max(kept, 2 * checkpoint if saves_twice else 0), kept
+    return max(checkpoint + model, 2 * checkpoint if saves_twice else 0) + others, checkpoint + model + others
 
 
 def check_disk(folder: Path, needed: int) -> None:
     """Refuse a run that would fill the disk. What it has stored already counts towards `needed`."""
     existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
     usage = shutil.disk_usage(existing)
-    needed -= sum(file.stat().st_size for file in folder.glob("checkpoint/update-*/*"))
+    needed -= sum(file.stat().st_size for file in folder.glob("*/update-*/*"))
     enough = needed <= usage.free or not usage.total  # some network file systems report nothing
     require(
         ranks.gather(enough)[0],

@@ -1,11 +1,10 @@
 """Where a run's numbers are drawn: curve.png, and Weights & Biases or TensorBoard if asked for."""
 
 import hashlib
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from common.run import folder
+from common.run import _secrets, folder
 from common.run.report.files import has_own_reward
 from common.settings import Settings
 
@@ -60,8 +59,9 @@ class Trackers:
             import wandb
 
             identity = hashlib.sha256(str(path.resolve()).encode()).hexdigest()[:16]  # a resumed run keeps its page
+            settings = _secrets.struck(folder.settings_of(cfg))
             self._wandb = wandb.init(
-                project=cfg.wandb, name=path.name, id=identity, resume="allow", dir=path, config=asdict(cfg)
+                project=cfg.wandb, name=path.name, id=identity, resume="allow", dir=path, config=settings
             )
             self._wandb.define_metric("*", step_metric="update")
         if cfg.tensorboard:

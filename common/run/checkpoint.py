@@ -8,6 +8,7 @@ import json
 import shutil
 import warnings
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from common import models, ranks
 from common.policy import Student
 from common.run import folder
 from common.settings import Settings, require
+from envs import UsageError
+
+_REPAIR = "Copy the run folder again, or give another --out."
 
 
 def describe(update: int, states: list[Any]) -> str:
@@ -33,13 +37,17 @@ def save_model(student: Student, cfg: Settings, path: Path) -> None:
         plain = models.load_model(cfg.student)
         for name, weight in plain.named_parameters():
             weight.data = weights[name]
-        generation, plain.generation_config = plain.generation_config, GenerationConfig()
-        plain.save_pretrained(path)  # it would refuse some generation configs that load
         stop_ids = models.load_chat(cfg.student, cfg).stop_ids
-        generation.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
-        generation.to_json_file(path / "generation_config.json")
-        student.tokenizer.save_pretrained(path)
+        plain.generation_config.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
+        write_model(plain, student.tokenizer, path)
     ranks.barrier()
+
+
+def write_model(model: Any, tokenizer: Any, path: Path) -> None:
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    model.save_pretrained(path)  # it would refuse some generation configs that load
+    generation.to_json_file(path / "generation_config.json")
+    tokenizer.save_pretrained(path)
 
 
 def save(path: Path, description: str, student: Student) -> None:
@@ -66,9 +74,28 @@ def load(path: Path, student: Student) -> int:
     """Restore the student in place, and return the number of updates done."""
     if not (record := _record(path)):
         return 0
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        sharded.load(_tensors(student), checkpoint_id=path / f"update-{record['update']}", no_dist=ranks.SIZE == 1)
+    shards = path / f"update-{record['update']}"
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            sharded.load(_tensors(student), checkpoint_id=shards, no_dist=ranks.SIZE == 1)
+    except sharded.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise UsageError(f"{shards} is damaged, or is another model's: {str(cause)[:200]}\n{_REPAIR}") from None
     return record["update"]
+
+
+def verify(path: Path) -> None:
+    """Refuse a checkpoint that was not copied whole, before any model is loaded."""
+    if not (record := _record(path)):
+        return
+    shards = path / f"update-{record['update']}"
+    try:
+        stored = sharded.FileSystemReader(shards).read_metadata().storage_data.values()
+    except (OSError, EOFError, UnpicklingError):
+        raise UsageError(f"{shards / '.metadata'} is missing or damaged. It is a hidden file. {_REPAIR}") from None
+    for name, size in dict(sorted((part.relative_path, part.offset + part.length) for part in stored)).items():
+        is_whole = (shards / name).is_file() and (shards / name).stat().st_size >= size
+        require(is_whole, f"{shards / name} is missing or cut short. {_REPAIR}")
 
 
 def saved_update(path: Path) -> int:
@@ -95,7 +122,8 @@ def _try_to_write(path: Path) -> OSError | None:
 def _record(path: Path) -> dict[str, Any] | None:
     if not (path / "state.json").exists():
         return None
-    record = json.loads((path / "state.json").read_bytes())
+    record = folder.read_json(path / "state.json")
+    require({"format", "update", "states"} <= set(record), f"{path / 'state.json'} is damaged. {_REPAIR}")
     require(record["format"] <= folder.FORMAT, f"{path} was written by a newer CleanOPD. Upgrade to resume it.")
     return record
 

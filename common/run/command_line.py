@@ -3,35 +3,48 @@
 import argparse
 import inspect
 import json
+import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
-from types import NoneType
+from types import ModuleType, NoneType
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from common import ranks
 from common.run import stopping
+from common.run.report.text import print_any_text
 from common.settings import TINY_MODELS, Settings, require
-from envs import UsageError, default_settings
+from envs import UsageError, default_settings, name_of
 
 _S = TypeVar("_S", bound=Settings)
+_QUESTIONS = ("-h", "--help", "--print_config")
+_HEADINGS = {  # in --help, each before a field of `Settings`
+    "student": "What is trained",
+    "updates": "Rollouts",
+    "lr": "The optimiser",
+    "eval_every": "Evaluation and saving",
+    "engine": "How the work is done",
+}
 
 
-def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = None) -> _S:
-    """Read the command line. With a tiny student, the values in `laptop` replace the dataclass's defaults."""
+def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = None, *, always: bool = False) -> _S:
+    """Read the command line. With a tiny student, or `always`, `laptop` replaces the dataclass's defaults."""
     arguments, changes = _take_changes(sys.argv[1:] if arguments is None else arguments)
-    settings = _read(kind, {}, arguments)
-    defaults = laptop if settings["student"].lower() in TINY_MODELS else {}
-    if (env := _read(kind, defaults, arguments)["env"]).lower() != defaults.get("env", kind.env):
-        # The script's own were chosen for its default environment. A tiny model has no room for a longer context.
-        defaults = (defaults or default_settings(env, kind.max_context)) | {"env_args": {}, "max_turns": None}
+    questions = [argument for argument in arguments if argument.partition("=")[0] in _QUESTIONS]
+    arguments = [argument for argument in arguments if argument not in questions]
+    defaults = laptop if always or _read(kind, {}, arguments)["student"].lower() in TINY_MODELS else {}
+    defaults = _for_env(kind, defaults, _read(kind, defaults, arguments)["env"])
     settings = _read(kind, defaults, arguments)
     for keys, value in changes:
         settings["env_args"] = _changed(settings["env_args"], keys, value)
+    if questions:  # only now are the defaults known. This prints them and exits
+        _read(kind, defaults, [*arguments, f"--env_args={json.dumps(settings['env_args'])}", *questions])
     usual = defaults.get("env_args", kind().env_args)
     if dropped := {key: value for key, value in usual.items() if key not in settings["env_args"]}:
         fix = "To keep them, change one key at a time: --env_args.KEY VALUE"
@@ -39,11 +52,29 @@ def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = 
     return kind(**settings)
 
 
-def main(train: Callable[[_S], None], kind: type[_S], laptop: dict[str, Any]) -> None:
-    """Run a script. Bad input, a `RunFault` or a signal ends in a message; any other error keeps its traceback."""
+def configure(method: ModuleType, **settings: Any) -> Any:
+    """A method's `Config` as its command line would make it: `configure(gats, updates=20)` is for a laptop."""
+    kind = method.Config
+    defaults = method.LAPTOP if str(settings.get("student", kind.student)).lower() in TINY_MODELS else {}
+    if "env" in settings:
+        settings["env"] = name_of(settings["env"])
+        defaults = _for_env(kind, defaults, settings["env"])
+    return kind(**deepcopy(defaults) | settings)
+
+
+def main(train: Callable[[_S], object], kind: type[_S], laptop: dict[str, Any]) -> None:
+    """Run a script."""
+    with errors_as_messages():
+        train(parse(kind, laptop))
+
+
+@contextmanager
+def errors_as_messages() -> Iterator[None]:
+    """Bad input, a `RunFault` or a signal ends the process with a message; any other error keeps its traceback."""
+    print_any_text()
     try:
         stopping.end_with_launcher()
-        train(parse(kind, laptop))
+        yield
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         ranks.abort(2)
@@ -57,6 +88,13 @@ def main(train: Callable[[_S], None], kind: type[_S], laptop: dict[str, Any]) ->
             raise
         traceback.print_exc()
         ranks.abort(1)
+
+
+def _for_env(kind: type[Settings], defaults: dict[str, Any], env: str) -> dict[str, Any]:
+    """A script's defaults were chosen for its own environment. A tiny model has no room for a longer context."""
+    if defaults.get("env", kind.env) in (env, env.lower(), os.path.realpath(env)):
+        return defaults
+    return (defaults or default_settings(env, kind.max_context)) | {"env_args": {}, "max_turns": None}
 
 
 def _take_changes(arguments: list[str]) -> tuple[list[str], list[tuple[list[str], Any]]]:
@@ -87,25 +125,49 @@ def _changed(given: Any, keys: list[str], value: Any) -> Any:
 
 
 def _read(kind: type[Settings], defaults: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
-    source = "".join(inspect.getsource(base) for base in reversed(kind.__mro__[:-1]))
-    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
-    parser = ArgumentParser(description=kind.__doc__, exit_on_error=False, allow_abbrev=False)
-    parser.add_argument("--config", action="config", help="a YAML file of settings; flags override it")
-    types, values = get_type_hints(kind), vars(kind()) | defaults
-    for name in values:
-        parser.add_argument(
-            f"--{name}", type=types[name], default=values[name], help=comments.get(name, "").replace("%", "%%")
-        )
-    # The parser applies arguments from left to right, so files go first, wherever they were typed.
+    parser, types = _parser(kind, defaults), get_type_hints(kind)
+    # Files go first, wherever they were typed, so that flags override them.
     splitter = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     splitter.add_argument("--config", action="append", default=[])
     files, flags = splitter.parse_known_args(arguments)
+    from_files = Namespace()
     for file in files.config:
-        require(Path(file).is_file() and Path(file).read_bytes().strip(), f"--config {file} is missing or empty.")
+        from_files.update(_read_file(parser, Path(file)))
     try:
-        parsed = parser.parse_args([f"--config={file}" for file in files.config] + flags)
+        parsed = parser.parse_args(flags, from_files)
     except ArgumentError as error:
         raise UsageError(f"{error}\nSee --help for the settings and their types.") from None
-    for name in values:
+    for name in (names := list(vars(kind()) | defaults)):
         require(parsed[name] is not None or NoneType in get_args(types[name]), f"--{name} needs a value.")
-    return {name: parsed[name] for name in values}
+    return {name: parsed[name] for name in names}
+
+
+def _read_file(parser: ArgumentParser, config: Path) -> Namespace:
+    require(config.is_file() and config.read_bytes().strip(), f"--config {config} is missing or empty.")
+    try:
+        return parser.parse_string(config.read_text(encoding="utf-8-sig"), config, defaults=False)
+    except UnicodeError:
+        raise UsageError(f"--config {config} is not UTF-8 text. Save the file as UTF-8.") from None
+    except ArgumentError as error:
+        raise UsageError(f"--config {config}: {error}\nSee --help for the settings and their types.") from None
+
+
+def _parser(kind: type[Settings], defaults: dict[str, Any]) -> ArgumentParser:
+    """A flag for each field, whose comment is its help. The method's own come first."""
+    comments: dict[str, str] = {}
+    for base in reversed(kind.__mro__[:-1]):
+        with suppress(OSError, TypeError):  # a notebook's class has no source file
+            comments |= re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(base), re.MULTILINE)
+    types, values = get_type_hints(kind), vars(kind()) | defaults
+    description = f"{kind.__doc__} The defaults are those for the --student and --env of this command."
+    usage = "%(prog)s [--config FILE] [--SETTING VALUE ...]"
+    parser = ArgumentParser(usage=usage, description=description, exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("--config", action="config", help="a YAML file of settings; flags override it")
+    shared = list(vars(Settings()))
+    group = parser.add_argument_group("This method")
+    for name in [*(name for name in values if name not in shared), *shared]:
+        if name in _HEADINGS:
+            group = parser.add_argument_group(_HEADINGS[name])
+        text = comments.get(name, "").replace("%", "%%")
+        group.add_argument(f"--{name}", type=types[name], default=values[name], help=text)
+    return parser

@@ -4,19 +4,21 @@ import errno
 import fcntl
 import hashlib
 import json
+import linecache
 import os
-import re
 import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from pathlib import Path
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
 
 from common import ranks
+from common.run import _secrets, places
 from common.settings import Settings, require
 from envs import UsageError
 
@@ -32,31 +34,40 @@ _LOGS = ("metrics.jsonl", "evaluations.jsonl", "episodes.jsonl")
 def choose(cfg: Settings, script: Path) -> Path:
     if cfg.out:
         return Path(cfg.out).expanduser()
-    name = f"{script.stem}-{Path(cfg.env).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    name = f"{script.stem}-{Path(cfg.env).stem.replace(':', '-')}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     return Path("runs", ranks.gather(name)[0])
 
 
 def check(folder: Path, cfg: Settings, extendable: bool, free: Iterable[str] = ()) -> None:
     """Refuse a folder that these settings must not write to."""
-    _refuse_secrets(cfg)
     if not (folder / "config.yaml").is_file():
+        _refuse_secrets(settings_of(cfg), {})
         empty = not folder.exists() or (
             folder.is_dir() and {file.name for file in folder.iterdir()} <= {".lock", ".new"}
         )
         require(empty, f"{folder} exists and is not a run folder. Give another --out.")
         return
-    stored, wanted = read_config(folder), asdict(cfg)
+    stored, wanted = read_config(folder), settings_of(cfg)
+    _refuse_secrets(wanted, stored)
     require(not stored.keys() - wanted.keys(), f"{folder} holds a run of another script. Give another --out.")
     require(
         (folder / "checkpoint" / "state.json").exists() or not (folder / "model").exists(),
         f"{folder} has lost its checkpoint and cannot be resumed. Give another --out; it can still be a --student.",
     )
-    stored = asdict(type(cfg)()) | stored  # a setting that is newer than the run had its default
+    stored = settings_of(type(cfg)()) | stored  # a setting that is newer than the run had its default
     free = {*free, *FREE_SETTINGS} | ({"updates"} if extendable and cfg.updates > stored["updates"] else set())
     changes = [
-        f"  --{k} was {stored[k]!r} and is now {v!r}" for k, v in wanted.items() if k not in free and v != stored[k]
+        f"  --{name} was {stored[name]!r} and is now {value!r}"
+        for name, value in wanted.items()
+        if name not in free and not places.is_same(stored[name], value, folder)
     ]
     require(not changes, "\n".join([f"Cannot resume {folder}:", *changes, "Restore these, or give another --out."]))
+    _check_logs(folder, cfg)
+
+
+def settings_of(cfg: Settings) -> dict[str, Any]:
+    """As config.yaml holds them: a tuple is a list, and a path is a text."""
+    return _plain(asdict(cfg))
 
 
 @contextmanager
@@ -83,9 +94,11 @@ def begin(folder: Path, cfg: Settings, script: Path, done: int) -> None:
     if ranks.RANK == 0:
         if done < cfg.updates:
             (folder / "result.json").unlink(missing_ok=True)
-        settings = {name: value for name, value in asdict(cfg).items() if name != "out"}  # so --config starts afresh
+        settings = {name: value for name, value in settings_of(cfg).items() if name != "out"}  # --config starts afresh
         write(folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
-        source, copy = script.read_text(encoding="utf-8"), folder / "script.py"
+        # A notebook's cell is no file, but Python keeps its lines for tracebacks.
+        source = script.read_text(encoding="utf-8") if script.is_file() else "".join(linecache.getlines(str(script)))
+        copy = folder / "script.py"
         if copy.exists() and (before := copy.read_text(encoding="utf-8")) != source:
             kept = folder / f"script-until-update-{done}-{hashlib.sha256(before.encode()).hexdigest()[:8]}.py"
             write(kept, before)
@@ -106,14 +119,21 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_result(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "result.json").read_bytes())
+    return read_json(folder / "result.json")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    raise UsageError(f"{path} is missing, empty or damaged. Restore it from a copy.")
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines log. A kill can leave half a last line, which is no record."""
-    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+    lines = path.read_bytes().splitlines() if path.exists() else []
     whole = lines if not lines or _is_json(lines[-1]) else lines[:-1]
-    return [json.loads(line) for line in whole if line.strip()]
+    return [_record(path, number, line) for number, line in enumerate(whole, 1) if line.strip()]
 
 
 def append(path: Path, record: dict[str, Any]) -> None:
@@ -136,17 +156,50 @@ def is_full_disk(error: BaseException) -> bool:
     return any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
-def _refuse_secrets(cfg: Settings) -> None:
+def _refuse_secrets(settings: dict[str, Any], stored: dict[str, Any]) -> None:
     """Settings are written to config.yaml and sent to trackers, and people share run folders."""
-    keys = [value for name, value in os.environ.items() if re.search("(API_KEY|_TOKEN)$", name) and len(value) >= 16]
-    in_url, in_json = r'(https?://|://[^/\s"]*:)[^/\s"]*@|[?&][\w-]*(key|token)=', r'(api.?key|password)": "[^"]'
-    for name, value in asdict(cfg).items():
-        text = json.dumps(value)
+    for name, value in settings.items():
+        if _secrets.struck(value, name) == value:
+            continue
         require(
-            not re.search(f"{in_url}|{in_json}", text, re.IGNORECASE) and not any(key in text for key in keys),
+            stored.get(name) == value,
             f"--{name} holds a key or a password, which would be stored in the run folder. Take it out, and put it "
             "in an environment variable: an endpoint's key is read from OPENAI_API_KEY.",
         )
+        ranks.say(f"Warning: --{name} holds a key or a password, and so does this run's config.yaml. Do not share it.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(part) for part in (value if isinstance(value, list | tuple) else sorted(value))]
+    if isinstance(value, Enum):
+        return value.name
+    if hasattr(value, "tolist"):  # numpy's numbers, as a sweep in a notebook gives them
+        return value.tolist()
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def _check_logs(folder: Path, cfg: Settings) -> None:
+    """Training does not need its logs, unless they count its budget."""
+    for name in _LOGS[:2]:
+        read_lines(folder / name)  # refuses a damaged one
+    if (folder / "checkpoint" / "state.json").exists():
+        missing = [name for name in _LOGS if not (folder / name).exists()]
+        require(
+            "metrics.jsonl" not in missing or not cfg.max_env_steps,
+            f"{folder / 'metrics.jsonl'} is missing, and --max_env_steps is counted from it. Restore it.",
+        )
+        if missing:
+            ranks.say(f"Warning: {folder} has lost {', '.join(missing)}. Its reports will lack the earlier updates.")
+
+
+def _record(path: Path, number: int, line: str | bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    raise UsageError(f"{path}, line {number}, is damaged. Restore the file, or delete that line.")
 
 
 def _take_back(log: Path, done: int) -> None:
@@ -154,9 +207,9 @@ def _take_back(log: Path, done: int) -> None:
     with log.open("a+b") as file:
         file.seek(0)
         kept, last = 0, b"\n"
-        for line in file:
+        for number, line in enumerate(file, 1):
             is_half = not line.endswith(b"\n") and not _is_json(line)
-            if is_half or (line.strip() and json.loads(line)["update"] > done):
+            if is_half or (line.strip() and _record(log, number, line)["update"] > done):
                 break
             kept, last = kept + len(line), line
         file.truncate(kept)

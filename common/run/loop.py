@@ -1,13 +1,13 @@
 """What surrounds a method's loop: start-up checks, the order of tasks, and when to evaluate and save."""
 
-import importlib.util
 import json
 import math
 import os
 import random
 import shutil
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,17 +21,30 @@ from common import models, ranks
 from common.episodes import Episode
 from common.policy import Policy, Student
 from common.rollouts import Player
-from common.run import _evaluation, _machine, checkpoint, folder, origins, records, stopping
+from common.run import (
+    _evaluation,
+    _kept,
+    _machine,
+    _settings,
+    adapters,
+    checkpoint,
+    folder,
+    origins,
+    records,
+    saved,
+    stopping,
+)
 from common.run._evaluation import Evaluator, Measures, Stream
 from common.run._logs import Logs, episode_metrics
-from common.run.report.files import has_own_reward
+from common.run._origin import Origin
 from common.sampling import Sampler, TransformersSampler
 from common.settings import Settings, require
 from common.vllm_sampler import VllmSampler
-from envs import require_packages, tasks_of
+from envs import tasks_of
 from envs.pool import Pool
 from envs.tools import schemas_of
 
+Result = dict[str, Any]  # what result.json holds, and the run's `folder`
 _State = TypeVar("_State")
 _Item = TypeVar("_Item")
 _NO_FINGERPRINT = "e3b0c44298fc"  # the hash of nothing, which released runs have stored for weights in .bin files
@@ -53,14 +66,21 @@ class Run:
 
     A method passes `extendable=False` if a schedule depends on `--updates`, which then cannot grow later. `free`
     names those of its settings that may change when the run is resumed. Without `needs_reward`, it also takes tasks
-    that the environment cannot judge.
+    that the environment cannot judge. In a notebook, leave out `script`: the calling cell is stored instead.
     """
 
     def __init__(
-        self, cfg: Settings, script: str, extendable: bool = True, free: Iterable[str] = (), needs_reward: bool = True
+        self,
+        cfg: Settings,
+        script: str | None = None,
+        extendable: bool = True,
+        free: Iterable[str] = (),
+        needs_reward: bool = True,
     ) -> None:
-        self._needs_reward = needs_reward
-        self.cfg, self._script, self._extendable, self._free = cfg, Path(script), extendable, free
+        self.cfg, self._free, self._needs_reward = cfg, free, needs_reward
+        self._script = Path(script or sys._getframe(1).f_code.co_filename)
+        self._name = self._script.name if self._script.is_file() else "notebook"
+        self._extendable = extendable and cfg.lr_schedule in (None, "constant")
         self._states: list[Any] = []
         self._sampler: Sampler | None = None
         self._measures: Measures = {}
@@ -74,17 +94,18 @@ class Run:
             cleanup.enter_context(stopping.on_signals(lambda: self._unsaved is not None))
             ranks.start()
             self._end_watch = stopping.end_with_other_ranks()
-            _settle(cfg)
+            _settings.settle(cfg)
             workers = cfg.env_workers or min(max((os.cpu_count() or 1) // ranks.LOCAL_SIZE, 1), 8)
             self._pool = Pool(cfg.env, cfg.env_args, workers, timeout=cfg.env_timeout)
             cleanup.callback(self._pool.close)
             self.env, self.splits = self._pool.env, tasks_of(self._pool.env)
             require(self.splits.get("train") or not cfg.updates, f"{cfg.env} has no tasks in a split named 'train'.")
             if unjudged := self.env.without_reward:
-                refusal = f"{self._script.name} needs a reward; only baselines.opd trains without one."
+                refusal = f"{self._name} needs a reward; only baselines.opd trains without one."
                 require(not self._needs_reward, f"{unjudged}\n{refusal}")
                 ranks.say(f"Note: tasks that cannot be judged count as failures. {unjudged}")
-            self.folder = folder.choose(cfg, self._script)
+            _kept.check(cfg, self.env, self.splits)
+            self.folder = folder.choose(cfg, Path(self._name))
             # A shipped model may change with the package, so a run records its name and keeps a copy to resume from.
             self._shipped, copy = origins.shipped_name(cfg.student), self.folder / "start"
             self._recorded = replace(cfg, student=self._shipped or cfg.student)
@@ -97,12 +118,18 @@ class Run:
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
             )
             folder.check(self.folder, self._recorded, self._extendable, self._free)
-            digest = records.digest({split: sorted(tasks) for split, tasks in self.splits.items()})
+            checkpoint.verify(self.folder / "checkpoint")
+            digest = records.digest_of_tasks(self.splits)
             require(
                 self.remember(_Tasks(digest)).digest == digest,
                 f"The tasks of {cfg.env} have changed since {self.folder} began. Restore them, or give another --out.",
             )
             cleanup.enter_context(folder.lock(self.folder))
+            self._origin = Origin(self.folder, self._name)
+            if cfg.lora_rank and cfg.updates:  # a checkpoint then holds only the adapter
+                self.unchanged("student", self.start)
+            if (self.folder / "config.yaml").is_file():
+                self._origin.note_moves(folder.settings_of(self._recorded))
             parameters = _machine.count_parameters(self.start)
             _machine.check_driver(parameters)
             if self.saved_update() < cfg.updates:
@@ -134,16 +161,26 @@ class Run:
         """The update of the last checkpoint, or 0."""
         return checkpoint.saved_update(self.folder / "checkpoint")
 
+    def unchanged(self, role: str, model: str) -> str:
+        """Where a model such as the teacher is now. A run does not resume if its weights have changed."""
+        return self._origin.pin(role, model, is_resumed=self.saved_update() > 0)
+
     def load(self) -> tuple[Student, Player]:
         """Put the sampler and the student on the device. Load a teacher after this, since vLLM must come first."""
+        player = self.load_frozen()
+        self._student = Student(player.cfg)
+        player.weights = self._student.weights
+        return self._student, player
+
+    def load_frozen(self) -> Player:
+        """Only the sampler, with the weights that the student starts from."""
         cfg, chat = replace(self.cfg, student=self.start), self.chat
         if ranks.DEVICE.type == "cuda":
             torch.cuda.set_device(ranks.DEVICE)
         kind = VllmSampler if cfg.engine == "vllm" else TransformersSampler
         self._sampler = kind(cfg, models.vocabulary_size(cfg.student, self._tokenizer), chat.stop_ids)
-        self._student = Student(cfg)
-        self._player = Player(cfg, chat, self._pool, self._sampler, self._student.weights)
-        return self._student, self._player
+        self._player = Player(cfg, chat, self._pool, self._sampler, saved.weights_of(cfg))
+        return self._player
 
     @cached_property
     def origin(self) -> str:
@@ -162,43 +199,46 @@ class Run:
 
     def guest(self, name: str, **changes: Any) -> Player:
         """A rollout worker for an auxiliary model. It uses transformers: a process has room for one vLLM engine."""
-        cfg, tokenizer = replace(self.cfg, student=name, **changes), models.load_tokenizer(name)
-        cfg.max_context = min(cfg.max_context, models.context_limit(name) or cfg.max_context)
-        chat, dtype = models.load_chat(name, cfg), models.compute_dtype(cfg)
-
-        def weights() -> Iterator[tuple[str, torch.Tensor]]:
-            return ((key, w.data.to(ranks.DEVICE, dtype)) for key, w in models.load_model(name).named_parameters())
-
-        sampler = TransformersSampler(cfg, models.vocabulary_size(name, tokenizer), chat.stop_ids)
-        return Player(cfg, chat, self._pool, sampler, weights)
+        return saved.frozen(replace(self.cfg, student=name, **changes), self._pool)
 
     def claim(self) -> None:
         """Make the folder a run's now, for a method that writes files of its own before `updates`."""
         if not ranks.gather((self.folder / "config.yaml").is_file())[0]:
-            folder.begin(self.folder, self._recorded, self._script, 0)
+            self._begin(0)
 
-    def updates(self, stream: Stream | None = None, *, measures: Measures | None = None) -> Iterator[int]:
+    def updates(
+        self,
+        stream: Stream | None = None,
+        *,
+        measures: Measures | None = None,
+        lr: Callable[[int], float] | None = None,
+    ) -> Iterator[int]:
         """The updates still to do, counted from 1. Between them it evaluates and saves.
 
         `stream` evaluates an agent with a memory. `measures` adds metrics, each a function of the held-out episodes.
+        `lr` gives each update's learning rate, unless --lr_schedule or --warmup_updates does.
         """
         cfg = self.cfg
         self._measures = measures or {}
         self._evaluator = Evaluator(self._player, self.splits, stream, self._measures)
         done = checkpoint.load(self.folder / "checkpoint", self._student)
-        folder.begin(self.folder, self._recorded, self._script, done)
+        self._begin(done)
+        lr = _settings.schedule(cfg, self._student.optimizer) or lr
         if self._shipped and ranks.RANK == 0 and not (self.folder / "start").is_dir():
             shutil.copytree(self.start, self.folder / ".start", dirs_exist_ok=True).rename(self.folder / "start")
         ranks.say(f"Resuming {self.folder} after update {done}." if done else f"Starting {self.folder}.")
         self._spend(done, self._logs.open(done))
         self._logged_faults = 0
         self._evaluate(done)
+        _kept.tidy(cfg, self.folder, self._logs.evaluations, done, done)
         quiet = ranks.RANK > 0 or done == self._last
         with tqdm(total=cfg.updates, initial=done, unit="update", disable=quiet) as self._bar:
             self._update = done
             while self._update < self._last:
                 self._update += 1
                 self._started = time.monotonic()
+                if lr:
+                    self._student.optimizer.param_groups[0]["lr"] = lr(self._update)
                 yield self._update
                 self._bar.update()
                 self._unsaved = checkpoint.describe(self._update, self._states), self._student.version
@@ -206,6 +246,7 @@ class Run:
                     self._save()
                 stopping.check()
                 self._evaluate(self._update)
+                _kept.tidy(cfg, self.folder, self._logs.evaluations, self._update, self.saved_update())
                 if due and self._update < self._last:  # `finish` draws the last
                     self._logs.draw()
                 else:
@@ -223,8 +264,7 @@ class Run:
         line |= {**self._student.take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
         line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
         self._logs.add_update(line, episodes)
-        shown = ["success", "reward", "loss", *own] if has_own_reward([line]) else ["success", "loss", *own]
-        self._bar.set_postfix({name: line[name] for name in shown if line[name] is not None}, False)
+        self._bar.set_postfix(self._logs.headlines(line, own), False)
         self._spend(self._update, line["env_steps"])
         if self.cfg.max_env_steps and self._env_steps:  # so that the time left is a fair guess
             self._bar.total = min(self._last, math.ceil(self._update * self.cfg.max_env_steps / self._env_steps))
@@ -257,15 +297,32 @@ class Run:
         """The same tasks whatever the seed, so that runs can be compared."""
         return _evaluation.sample_tasks(self.splits[split], count)
 
-    def finish(self, **own: Any) -> None:
+    def evaluate_only(self, splits: list[str], stream: Stream | None = None) -> Result:
+        """In place of `updates` and `finish`: one evaluation, with pass@k and every episode."""
+        self._begin(0)
+        self._logs.open(0)
+        if 0 not in self._logs.evaluations:
+            folder.write(self.folder / "episodes.jsonl", "")  # a stopped evaluation may have left some
+            evaluator = Evaluator(self._player, self.splits, stream, {}, self._logs.add_transcripts)
+            self._logs.add_evaluation(0, evaluator.evaluate(splits))
+        passes = _evaluation.passes(self._logs.evaluations[0])
+        for split, by_k in passes.items():
+            ranks.say(f"{split}: " + ", ".join(f"pass@{k} {rate:.1%}" for k, rate in by_k.items() if rate is not None))
+        return self.finish(pass_at_k=passes)
+
+    def finish(self, **own: Any) -> Result:
         """Save the model, then write result.json, whose presence marks a finished run."""
-        if self.cfg.updates:
-            draft = self.folder / "checkpoint" / "model"
-            self._student.save(draft)
-            if ranks.RANK == 0:
-                shutil.rmtree(self.folder / "model", ignore_errors=True)
-                draft.rename(self.folder / "model")
-        evaluations = self._logs.evaluations
+        cfg, evaluations = self.cfg, self._logs.evaluations
+        if cfg.updates:
+            self._student.save(draft := self.folder / "checkpoint" / "model")
+            _kept.put_in_place(draft, self.folder / "model")
+            if cfg.lora_rank:
+                base = str((self.folder / "start").resolve()) if self._shipped else self.start
+                adapters.save(self._student, base, draft := self.folder / "checkpoint" / "adapter")
+                _kept.put_in_place(draft, self.folder / "adapter")
+            if cfg.best_split:
+                own["best_model"] = f"models/update-{_kept.best(cfg, evaluations, self._last)}"
+                ranks.say(f"The best on {cfg.best_split} is {self.folder / own['best_model']}. Report another split.")
         details = {"before": evaluations.get(0, {}), "final": evaluations.get(self._last, {})}
         rates = _evaluation.success_rates(details)
         result = {"format": folder.FORMAT, **rates, "updates": self._last, **own, "details": details}
@@ -275,6 +332,11 @@ class Run:
         curve = f", the curve in {self.folder / 'curve.png'}," if evaluations else ""
         ranks.say(f"The result is in {self.folder / 'result.json'}{curve} and more in {self.folder / 'report.html'}.")
         ranks.barrier()
+        return result | {"folder": self.folder}
+
+    def _begin(self, done: int) -> None:
+        folder.begin(self.folder, self._recorded, self._script, done)
+        self._origin.write()
 
     def _save(self) -> None:
         assert self._unsaved
@@ -309,7 +371,9 @@ class Run:
 
     def _evaluate(self, update: int) -> None:
         if update not in self._logs.evaluations and self._is_due(update, self.cfg.eval_every):
-            self._logs.add_evaluation(update, self._evaluator.evaluate())
+            splits = self._evaluator.evaluate()
+            _kept.add(self.cfg, self.folder, self._student, self._logs.evaluations | {update: splits}, update)
+            self._logs.add_evaluation(update, splits)
             self._logged_faults = self._player.faults  # an evaluation counts its own
 
 
@@ -318,24 +382,3 @@ def in_epochs(items: list[_Item], step: int, count: int, seed: str) -> list[_Ite
     positions = [divmod(i, len(items)) for i in range(step * count, (step + 1) * count)]
     orders = {epoch: random.Random(f"{seed}/{epoch}").sample(items, len(items)) for epoch in dict(positions)}
     return [orders[epoch][i] for epoch, i in positions]
-
-
-def _settle(cfg: Settings) -> None:
-    """Replace each name and `auto` by what it means here, and check that the extras are installed."""
-    cfg.student = origins.resolve(cfg.student)
-    if Path(cfg.env).is_file():
-        cfg.env = str(Path(cfg.env).resolve())
-    elif cfg.env.isidentifier():
-        cfg.env = cfg.env.lower()
-    for_tiny_models = cfg.env in ("chores", "mix", "passcode") or cfg.env.endswith(".py")
-    if origins.shipped_name(cfg.student) and not for_tiny_models:
-        ranks.say("Warning: the tiny models know no English. For this environment, try --student SmolLM2-135M.")
-    cfg.precision = "bf16" if models.compute_dtype(cfg) == torch.bfloat16 else "fp32"
-    if cfg.engine == "auto":
-        cfg.engine = "vllm" if ranks.DEVICE.type == "cuda" and importlib.util.find_spec("vllm") else "transformers"
-        if ranks.DEVICE.type == "cuda" and cfg.engine != "vllm":
-            ranks.say('Sampling with transformers. On a GPU, use vLLM instead: pip install ".[vllm]"')
-    wanted = [(cfg.engine == "vllm", "vllm", "vllm"), (cfg.lora_rank, "peft", "lora"), (cfg.wandb, "wandb", "wandb")]
-    for needed, package, extra in [*wanted, (cfg.tensorboard, "tensorboard", "tensorboard")]:
-        if needed:
-            require_packages(extra, package)

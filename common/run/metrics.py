@@ -23,6 +23,15 @@ def summarize(episodes: list[Episode]) -> dict[str, Any]:
     }
 
 
+def pass_at(k: int, tasks_by_wins: list[int]) -> float | None:
+    """The chance that any of k episodes succeeds, without bias. `tasks_by_wins[c]` tasks had c successes."""
+    n = len(tasks_by_wins) - 1  # episodes of each task
+    if n < k or not any(tasks_by_wins):
+        return None
+    chances = [1 - math.comb(n - successes, k) / math.comb(n, k) for successes in range(n + 1)]
+    return fmean(chances, weights=tasks_by_wins)
+
+
 def wilson_interval(rate: float, count: int) -> list[float]:
     """The 95% interval of a success rate."""
     z_squared = 1.96**2

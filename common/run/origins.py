@@ -7,6 +7,7 @@ from typing import Any
 
 from common import models, ranks
 from common.chat import Chat
+from common.run import adapters
 from common.settings import TINY_MODELS, require
 
 _SHIPPED = Path(__file__).resolve().parents[2] / "lab" / "models"
@@ -26,6 +27,9 @@ def resolve(name: str) -> str:
     if name.lower() in TINY_MODELS:
         return str(_SHIPPED / name.lower())
     folder = Path(name).expanduser()
+    if adapters.is_adapter(folder):
+        base = resolve(adapters.base_of(folder.resolve()))
+        return str(adapters.merged(folder.resolve(), base, identity(base)))
     if (folder / "config.json").is_file():
         return str(folder.resolve())
     if (folder / "config.yaml").is_file():

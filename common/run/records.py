@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Callable, Hashable
 from dataclasses import MISSING, asdict, fields, is_dataclass
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -12,6 +13,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from common import ranks
 from common.run import folder
+from common.run.report.files import read_json
 from common.settings import require
 from envs import UsageError
 
@@ -41,7 +43,18 @@ def read(path: Path, kind: type[_R], identify: Callable[[_R], Hashable]) -> list
 
 def digest(value: Any) -> str:
     """Of plain values and dataclasses."""
-    return hashlib.sha256(json.dumps(value, default=vars, sort_keys=True).encode()).hexdigest()[:12]
+    return _digest(value, {})
+
+
+def digest_of_tasks(splits: dict[str, list[str]]) -> str:
+    return digest({split: sorted(tasks) for split, tasks in splits.items()})
+
+
+def _digest(value: Any, renamed: dict[str, str]) -> str:
+    text = json.dumps(value, default=vars, sort_keys=True)
+    for name, other in renamed.items():
+        text = text.replace(json.dumps(name), json.dumps(other))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 class Stages:
@@ -50,12 +63,13 @@ class Stages:
     def __init__(self, path: Path, reuse: Path | None = None) -> None:
         require(not reuse or (reuse / "stages.json").is_file(), f"--reuse {reuse} is not a run folder with stages.")
         self._path, self._reuse = path, reuse
+        self._first_paths = read_json(path / "origin.json").get("first_paths", {})  # if the project has moved
 
     def get(
         self, name: str, kind: type[_R], inputs: Any, make: Callable[[], list[_R]], identify: Callable[[_R], Hashable]
     ) -> list[_R]:
         """The records of NAME.jsonl, which is first made if need be. All ranks must call it."""
-        file, wanted = self._path / f"{name}.jsonl", digest(inputs)
+        file, wanted = self._path / f"{name}.jsonl", _digest(inputs, self._first_paths)
         if not ranks.gather(ranks.RANK == 0 and self._find(file, wanted))[0]:
             folder.write(file, "".join(json.dumps(asdict(r), ensure_ascii=False) + "\n" for r in make()))  # type: ignore[call-overload]
         folder.write(self._path / "stages.json", json.dumps(_made_from(self._path) | {file.name: wanted}, indent=2))
@@ -74,7 +88,7 @@ class Stages:
 
 
 def _made_from(path: Path) -> dict[str, str]:
-    return json.loads((path / "stages.json").read_bytes()) if (path / "stages.json").exists() else {}
+    return folder.read_json(path / "stages.json") if (path / "stages.json").exists() else {}
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -97,14 +111,20 @@ def _build(kind: Any, value: Any, name: str) -> Any:
         types, needed = _shape(kind)  # type: ignore[arg-type]
         if not isinstance(value, dict):
             raise ValueError(f"{name} must be a JSON object with the keys {', '.join(needed)}.")
-        if unknown := [key for key in value if key not in types]:
-            raise ValueError(f"the key '{unknown[0][:40]}' is none of {', '.join(types)}.")
+        absent = [key for key in types if key not in value]
+        for key in (key for key in value if key not in types):  # other keys are the user's own, unless one is a typo
+            if meant := get_close_matches(key[:40], absent, 1, 0.75):
+                raise ValueError(f"the key '{key[:40]}' is none of {', '.join(types)}. Is '{meant[0]}' meant?")
         if missing := [key for key in needed if key not in value]:
             raise ValueError(f"the key '{missing[0]}' is missing.")
-        return kind(**{key: _build(types[key], item, f"'{key}'") for key, item in value.items()})  # type: ignore[operator]
+        return kind(**{key: _build(types[key], value[key], f"'{key}'") for key in types if key in value})  # type: ignore[operator]
     plain = get_origin(kind) or kind
     if name == "'task'" and type(value) is int:  # an environment's ids may be integers
         return value
+    if name == "'source_task'" and type(value) is int:
+        return str(value)
+    if name == "'id'" and plain is int and isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
     if type(value) is not plain and (plain, type(value)) != (float, int):
         raise ValueError(f"{name} must be {_WANTED[plain]}.")
     if plain is str:

@@ -1,4 +1,4 @@
-"""How a run ends early: on Ctrl-C or SIGTERM, on an error, and when another of its processes is gone."""
+"""How a run ends early: on Ctrl-C, SIGTERM or SIGHUP, on an error, and when another of its processes is gone."""
 
 import os
 import signal
@@ -47,7 +47,10 @@ def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
     def handle(number: int, _: object) -> None:
         if number == signal.SIGALRM and _saving.is_set():
             return
-        if received and number == signal.SIGTERM:
+        if number == signal.SIGHUP:  # the terminal is gone, and writing to it would raise before the run has saved
+            for descriptor in terminals:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        if received and number in (signal.SIGTERM, signal.SIGHUP):
             return  # a launcher passes on what this process has already been sent
         received.append(number)
         if len(received) > 1 or not has_unsaved_work():
@@ -55,7 +58,12 @@ def on_signals(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
         signal.signal(signal.SIGALRM, handle)
         signal.alarm(_GRACE)
 
-    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield

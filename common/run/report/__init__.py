@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from common.run import _secrets
 from common.run.report import _episodes
 from common.run.report._style import STYLE
 from common.run.report._svg import Points, chart
@@ -29,6 +30,7 @@ def write(folder: Path) -> None:
 def _page(folder: Path) -> str:
     config, result = read_config(folder), read_json(folder / "result.json")
     metrics, evaluations = (read_lines(folder / name) for name in ("metrics.jsonl", "evaluations.jsonl"))
+    config = _secrets.struck(config)  # a run of format 1 may have stored one
     settings = [[name, _as_text(value)] for name, value in config.items()]
     curves, diagnostics = _curves(metrics, evaluations)
     sections = {
@@ -93,12 +95,16 @@ def _result(evaluations: list[Record], result: Record) -> str:
             rewards: list[list[Any]] = [["split", f"reward {when[0]}", when[1]]]
             rewards += [[split, first.get(split, {}).get("reward"), now.get("reward")] for split, now in latest.items()]
             parts.append(table([row[:2] for row in rewards] if len(evaluations) == 1 else rewards))
+        if passes := result.get("pass_at_k"):
+            counts = list(next(iter(passes.values())))
+            rows = [[split, *(_percent(by_k.get(k)) for k in counts)] for split, by_k in passes.items()]
+            parts.append(table([["split", *(f"pass@{k}" for k in counts)], *rows]))
         if len(types) > 1:
             types = [row[:3] + row[4:] for row in types] if len(evaluations) == 1 else types
             parts.append(f"<details><summary>By type of task</summary>{table(types)}</details>")
     else:
         parts.append(note("Nothing has been evaluated."))
-    standard = {"format", "updates", "details", "before", "final", "before_no_memory", "final_no_memory"}
+    standard = {"format", "updates", "details", "before", "final", "before_no_memory", "final_no_memory", "pass_at_k"}
     if own := [[name, _as_text(value)] for name, value in result.items() if name not in standard]:
         parts.append(f"<details><summary>The rest of result.json</summary>{table([['name', 'value'], *own])}</details>")
     return "".join(parts)

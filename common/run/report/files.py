@@ -20,7 +20,7 @@ def is_number(value: object) -> TypeGuard[float]:
 def read_config(folder: Path) -> Record:
     try:
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
-    except (FileNotFoundError, yaml.YAMLError):
+    except (OSError, yaml.YAMLError):
         return {}
     return config if isinstance(config, dict) else {}
 

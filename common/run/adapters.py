@@ -1,0 +1,84 @@
+"""LoRA adapters as ordinary PEFT folders: writing a run's, and making a model of anyone's."""
+
+import fcntl
+import hashlib
+import shutil
+from copy import copy
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
+
+from common import models, ranks
+from common.policy import Student
+from common.run import checkpoint, folder, places
+from envs import UsageError, require_packages
+
+
+def is_adapter(path: Path) -> bool:
+    return (path / "adapter_config.json").is_file()
+
+
+def save(student: Student, base: str, path: Path) -> None:
+    """For `PeftModel.from_pretrained` and vLLM. All ranks must call it."""
+    from peft import get_peft_model_state_dict
+
+    whole = {}
+    for name, weight in student.parameters.items():
+        whole[name] = (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach().cpu()
+    if ranks.RANK == 0:
+        config = copy(student.model.peft_config["default"])
+        config.base_model_name_or_path, config.task_type, config.inference_mode = base, "CAUSAL_LM", True
+        config.save_pretrained(str(path))
+        weights = get_peft_model_state_dict(student.model, whole, save_embedding_layers=False)
+        save_file({f"base_model.model.{name}": w for name, w in weights.items()}, path / "adapter_model.safetensors")
+        student.tokenizer.save_pretrained(path)
+    ranks.barrier()
+
+
+def base_of(adapter: Path) -> str:
+    base = folder.read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
+    if not (base and isinstance(base, str)):
+        raise UsageError(f"The adapter {adapter} names no model. Set base_model_name_or_path in adapter_config.json.")
+    return places.relocated(base, adapter)
+
+
+def merged(adapter: Path, base: str, identity: str) -> Path:
+    """The base model with the adapter merged in, made once. So no other code has to know of adapters."""
+    digest = hashlib.sha256(identity.encode())
+    for file in sorted([*adapter.glob("adapter_model.*"), *adapter.glob("token*"), *adapter.glob("chat_template*")]):
+        digest.update(file.read_bytes())
+    options = folder.read_json(adapter / "adapter_config.json") | {"base_model_name_or_path": None}
+    digest.update(
+        repr(sorted((k, sorted(v) if k == "target_modules" else v) for k, v in options.items() if v)).encode()
+    )
+    out = Path("runs", "merged", f"adapter-{digest.hexdigest()[:12]}").resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with (out.parent / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one rank, or one run of a sweep, does the work
+        if not out.is_dir():
+            print(f"Merging the adapter {adapter} into {base}. The result is kept in {out}.", flush=True)
+            shutil.rmtree(draft := out.with_name(".new"), ignore_errors=True)
+            _merge(adapter, base, draft)
+            draft.rename(out)
+    return out
+
+
+def _merge(adapter: Path, base: str, out: Path) -> None:
+    require_packages("lora", "peft")
+    from peft import PeftModel
+
+    if not any(adapter.glob("adapter_model.*")):  # peft would ask the hub for it
+        raise UsageError(f"The adapter {adapter} has no adapter_model.safetensors.")
+    model = models.load_model(base, torch.float32)  # bf16 would round a small change away
+    try:
+        model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").merge_and_unload()
+    except (AttributeError, KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
+        raise UsageError(f"Cannot merge the adapter {adapter} into {base}: {str(error)[:400]}") from None
+    tokenizer = models.load_tokenizer(base)
+    if (adapter / "tokenizer_config.json").is_file():  # it may have been trained with another chat template
+        own = type(tokenizer).from_pretrained(adapter)
+        tokenizer = own if own.chat_template else tokenizer
+    checkpoint.write_model(model, tokenizer, out)

@@ -1,0 +1,272 @@
+"""Run folders as people move, share and damage them."""
+
+import json
+import os
+import shutil
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from forks import Job
+from pages import python_m
+from support import HINTS, PARITY, SMALL, lines, make_model
+
+import gats
+import pi_selection
+from baselines import grpo, opd
+from common.privileged import memory
+from common.run import folder, parse, places, report
+from common.settings import Settings
+from envs import UsageError
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch, student, teacher):
+    """The working folder, with models and an environment in it."""
+    for name, model in ("student", student), ("teacher", teacher):
+        shutil.copytree(model, tmp_path / "project" / name)
+    shutil.copy(PARITY, tmp_path / "project" / "parity.py")
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+def train(method, **changes):
+    settings = SMALL | {"env": "parity.py", "student": "student", "out": "runs/run"}
+    settings |= {"teacher": "teacher"} if method in (gats, opd) else {}
+    settings |= {"teacher_score": 1.0} if method is gats else {}
+    return method.train(method.Config(**settings | changes))
+
+
+def weights(run):
+    return Path(run, "model", "model.safetensors").read_bytes()
+
+
+def move(how):
+    os.chdir(how(os.getcwd(), Path.cwd().parent / "elsewhere" / "renamed"))
+
+
+@pytest.mark.parametrize(("how", "is_released"), [(shutil.move, False), (shutil.move, True), (shutil.copytree, False)])
+@pytest.mark.parametrize("method", [gats, opd])
+def test_a_moved_project_resumes(method, how, is_released):
+    train(method, lora_rank=2, out="runs/straight")
+    train(method, lora_rank=2, updates=1)
+    if is_released:
+        os.remove("runs/run/origin.json")
+    move(how)
+    train(method, lora_rank=2)
+    assert weights("runs/run") == weights("runs/straight")
+
+
+def test_a_moved_run_resumes_from_its_own_config_and_keeps_its_caches(capsys):
+    train(pi_selection, **HINTS | {"updates": 0, "env": "parity.py"})
+    move(shutil.move)
+    flags = ["--config=runs/run/config.yaml", "--out=runs/run", "--updates=1"]
+    pi_selection.train(parse(pi_selection.Config, {}, flags))
+    assert "Note: " in capsys.readouterr().out and not list(Path("runs/run").glob("*outdated*"))
+
+
+def test_another_model_of_the_same_name_is_no_move(tmp_path):
+    run = tmp_path / "project" / "runs" / "run"
+    for name in ("a/Qwen", "b/Qwen", "project/runs/b/model"):
+        (tmp_path / name).mkdir(parents=True)
+    for old, new in [
+        ("a/Qwen", "b/Qwen"),
+        ("project/runs/a/model", "project/runs/b/model"),
+        ("gone/x.py", "project/y.py"),
+    ]:
+        assert not places.is_same(str(tmp_path / old), str(tmp_path / new), run)
+    assert places.is_same({"file": "/gone/Qwen"}, {"file": str(tmp_path / "b/Qwen")}, run)
+
+
+@pytest.mark.parametrize(("method", "role"), [(gats, "teacher"), (opd, "teacher"), (grpo, "student")])
+def test_changed_weights_stop_a_resume(method, role):
+    train(method, lora_rank=2, updates=1)
+    make_model(role, seed=9)
+    with pytest.raises(UsageError, match=f"The {role} .* has changed"):
+        train(method, lora_rank=2)
+
+
+def test_a_teacher_is_reused_after_a_move_but_not_after_its_questions_changed(monkeypatch):
+    trained = []
+
+    def train_here(module, cfg, settings, out):
+        trained.append(out)
+        grpo.train(grpo.Config(**settings | {"out": str(out)}))
+
+    def run(number, *rows):
+        Path("q.jsonl").write_text("".join(json.dumps({"question": q, "answer": a}) + "\n" for q, a in rows))
+        train(gats, env="q.jsonl", teacher_score=None, teacher_updates=1, schedule="fixed", updates=1, out=f"{number}")
+        return len(set(trained))
+
+    monkeypatch.setattr("common.run.stage._train", train_here)
+    assert run(1, "a1", "b2") == 1
+    shutil.rmtree("runs/.stages")  # as format 1 left it
+    assert run(2, "a1", "c3") == 2 and run(3, "a1", "b2") == 2 and run(4, "a1", "b3") == 3
+    move(shutil.move)
+    assert run(5, "a1", "b3") == 3
+
+
+@pytest.mark.slow
+def test_two_runs_that_need_one_teacher_take_turns():
+    settings = SMALL | {"student": "student", "teacher": "teacher", "teacher_updates": 2, "schedule": "fixed"}
+    jobs = [Job("gats", settings | {"out": name}, before=f"import os; os.chdir({os.getcwd()!r})") for name in "ab"]
+    output = "".join(job.wait() for job in jobs)
+    assert [output.count(text) for text in ("An extra stage", "Waiting for it", "Reusing")] == [1, 1, 1]
+
+
+def test_a_fork_with_a_tuple_and_a_path_resumes():
+    @dataclass
+    class Config(grpo.Config):
+        betas: tuple[float, float] = (0.9, 0.99)
+        notes: Path = Path("notes.txt")
+
+    flags = [f"--{name}={value}" for name, value in SMALL.items()] + ["--student=student", "--out=run"]
+    for more in ["--updates=1"], ["--config=run/config.yaml"]:
+        grpo.train(parse(Config, {}, flags + more))
+    with pytest.raises(UsageError, match=r"--betas was \[0.9, 0.99\]"):
+        grpo.train(parse(Config, {}, [*flags, "--betas=[0.5,0.5]"]))
+
+
+def halve(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("checkpoint/update-1/__0_0.distcp", halve, "distcp is missing or cut short"),
+        ("checkpoint/update-1/__0_0.distcp", os.remove, "distcp is missing or cut short"),
+        ("checkpoint/update-1/__0_0.distcp", lambda path: path.write_bytes(bytes(path.stat().st_size)), "is damaged"),
+        ("checkpoint/update-1/.metadata", os.remove, "metadata is missing or damaged"),
+        ("checkpoint/update-1/.metadata", halve, "metadata is missing or damaged"),
+        ("checkpoint/state.json", lambda path: path.write_text(""), "state.json is missing, empty or damaged"),
+        ("checkpoint/state.json", lambda path: path.write_text("{}"), "state.json is damaged"),
+        ("evaluations.jsonl", lambda path: path.write_text("{\n" + path.read_text()), "line 1, is damaged"),
+        ("metrics.jsonl", os.remove, "--max_env_steps is counted from it"),
+    ],
+)
+def test_damage_is_named_before_any_training(file, damage, message):
+    train(grpo, updates=1, max_env_steps=999)
+    damage(Path("runs/run", file))
+    with pytest.raises(UsageError, match=message):
+        train(grpo, max_env_steps=999)
+    assert Path("runs/run/result.json").is_file()
+
+
+@pytest.mark.parametrize("log", ["metrics.jsonl", "evaluations.jsonl", "episodes.jsonl"])
+def test_a_lost_log_is_named_and_the_run_goes_on(log, capsys):
+    train(grpo, updates=1, eval_tasks=1)
+    os.remove(f"runs/run/{log}")
+    assert train(grpo, eval_tasks=1)["updates"] == 2 and f"has lost {log}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("handler", "status", "saved"), [("SIG_DFL", 128 + signal.SIGHUP, 2), ("SIG_IGN", 0, 3)])
+def test_a_hangup_saves_unless_nohup_ignores_it(student, tmp_path, handler, status, saved):
+    before = f"""
+import os, signal
+from common.run import Run
+signal.signal(signal.SIGHUP, signal.{handler})
+log = Run.log
+Run.log = lambda run, episodes: log(run, episodes) or run._update < 2 or os.kill(os.getpid(), signal.SIGHUP)
+"""
+    Job("baselines.grpo", SMALL | {"updates": 3, "student": student, "out": tmp_path / "run"}, 1, before).wait(status)
+    assert json.loads((tmp_path / "run/checkpoint/state.json").read_text())["update"] == saved
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_config_in_another_encoding(encoding):
+    Path("c.yaml").write_text("# café\nlr: 1e-4\n", encoding)
+    with pytest.raises(UsageError, match=r"c\.yaml is not UTF-8"):
+        parse(Settings, {}, ["--config=c.yaml"])
+
+
+@pytest.mark.slow
+def test_an_ascii_locale():
+    from support import flags, launch
+
+    Path("c.yaml").write_text("# café\nenv_args: {instructions: Réponds.}\n", "utf-8")
+    Path("q.jsonl").write_text(
+        "".join(json.dumps({"question": q, "answer": 1, "split": s}) + "\n" for q, s in [("a", "train"), ("b", "été")])
+    )
+    settings = flags(**SMALL | {"env": "q.jsonl", "eval_tasks": 1, "student": "student", "config": "c.yaml"})
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert r"\xe9t\xe9: success" in launch(["-m", "baselines.grpo", *settings], cwd=".", env=locale)
+
+
+def test_memories_and_hints_take_other_keys_and_numbers():
+    Path("m.jsonl").write_text('{"tier": "tip", "key": "k", "id": "7", "source_task": 12, "author": {"name": "x"}}')
+    assert memory.read(Path("m.jsonl"), ["tip"]) == [memory.Record("tip", "k", id=7, source_task="12")]
+    Path("q.jsonl").write_text('{"id": 5, "question": "a", "answer": 1}')
+    Path("h.jsonl").write_text('{"task": 5, "hint": "one", "made_by": "me"}')
+    train(pi_selection, **HINTS | {"env": "q.jsonl", "hints": "h.jsonl", "pi": "", "updates": 1})
+    assert [(line["task"], line["hint"]) for line in lines("runs/run/selection.jsonl")] == [("5", "one")]
+
+
+SECRETS = [
+    {"token": "abc"},
+    {"hf_token": "abc"},
+    {"wandb_key": "0123456789abcdef01234567"},
+    {"accessToken": "abc"},
+    {"headers": {"Authorization": "abc"}},
+    {"headers": [["X-Api-Key", "abc"]]},
+    {"headers": ["Authorization: Bearer abc"]},
+    {"url": "https://example.org/?a=1&key=abc"},
+    {"url": "https://example.org/?access_token=abc"},
+    {"url": "mysql://me:abc@example.org"},
+]
+HARMLESS = [
+    {"url": "https://example.org/?sort_key=name&page_token=2"},
+    {"stop_token": "<eos>", "max_tokens": 5, "answer_key": "label", "key": "id", "token": None},
+    {"instructions": "Basic arithmetic. The password is in the room."},
+]
+
+
+@pytest.mark.parametrize("env_args", SECRETS)
+def test_a_secret_is_refused(env_args):
+    with pytest.raises(UsageError, match="holds a key or a password"):
+        folder.check(Path("run"), Settings(env_args=env_args), True)
+
+
+@pytest.mark.parametrize("env_args", HARMLESS)
+def test_what_only_looks_like_one_is_stored(env_args):
+    folder.check(Path("run"), cfg := Settings(env_args=env_args), True)
+    Path("run").mkdir()
+    folder.begin(Path("run"), cfg, Path("parity.py"), 0)
+    assert folder.read_config(Path("run"))["env_args"] == env_args
+
+
+def test_a_run_that_has_stored_a_secret_still_resumes_and_its_report_hides_it(capsys):
+    (run := Path("run")).mkdir()
+    folder.begin(run, cfg := Settings(env_args={"token": "canary"}), Path("parity.py"), 0)
+    folder.check(run, cfg, True)
+    report.write(run)
+    assert "Do not share it" in capsys.readouterr().out and "canary" not in (run / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_an_experiment_does_not_show_runs_of_other_code(tmp_path):
+    shutil.copy(grpo.__file__, "fork.py")
+    flags = "--updates 1 --eval_tasks 1 --eval_samples 1 --tasks_per_update 1"
+    Path("mine.yaml").write_text(f"title: t\nevery_run: {flags}\narms:\n  a: {{run: fork, label: A}}\n")
+
+    def reproduce(*flags, status=0):
+        return python_m("lab.reproduce", "mine.yaml", *flags, cwd=Path.cwd(), status=status)
+
+    reproduce()
+    Path("fork.py").write_text(Path("fork.py").read_text() + "# a comment\n")
+    assert "changed" not in reproduce()
+    Path("fork.py").write_text(Path("fork.py").read_text().replace("return -torch", "return torch"))
+    assert "fork changed after 1 runs" in reproduce(status=2)
+    os.remove("runs/lab/mine/a-1.code")  # as format 1 left it
+    assert "Warning: fork changed" in reproduce("--stale_ok")
+
+
+@pytest.mark.parametrize("arms", ["a: {run: x}\n  a: {run: y}", "a-1: {run: x}\n  a: {run: y, sweep: {lr: [1]}}"])
+def test_a_repeated_arm_is_refused(arms):
+    from lab import experiment
+
+    Path("mine.yaml").write_text(f"title: t\nevery_run: ''\narms:\n  {arms}\n")
+    with pytest.raises(UsageError, match="two arms named a"):
+        experiment.read(Path("mine.yaml"))
