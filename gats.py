@@ -204,7 +204,8 @@ def train(cfg: Config) -> Result:
         student, player = run.load()
         teacher = None
         if progress.teacher and not progress.withdrawn_at:
-            teacher = Policy(run.unchanged("teacher", progress.teacher), cfg)
+            progress.teacher = run.unchanged("teacher", progress.teacher)
+            teacher = Policy(progress.teacher, cfg)
 
         for update in run.updates():  # resumes, evaluates, saves, draws the progress bar
             weight = teacher_weight(cfg, progress, update)

@@ -8,6 +8,7 @@ from common import _released
 from envs import UsageError
 
 TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver", "tiny-expert")  # the lab's, which are shipped
+_Schedule = Literal["constant", "linear", "cosine"]
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Settings:
     max_grad_norm: float = 1.0  # gradients are clipped to this norm
     minibatch_turns: int = 256  # about this many turns in an optimiser step, over all ranks
     lora_rank: int = 0  # 0 trains all weights
-    lr_schedule: Literal["constant", "linear", "cosine"] | None = field(default=None, kw_only=True)  # null: its own
+    lr_schedule: _Schedule | None = field(default=None, kw_only=True)  # default: the method's own, or else constant
     warmup_updates: int = field(default=0, kw_only=True)  # over which the learning rate rises to --lr
 
     eval_every: int = 25  # updates between evaluations; 0 evaluates only before and after

@@ -192,6 +192,8 @@ def is_table(name: str) -> bool:
 
 def name_of(env: "str | Path | type[Env]") -> str:
     """What a setting holds for a path, or for a class such as a notebook's. Only this process can make the class."""
+    if isinstance(env, Env):
+        raise UsageError(f"Give the class {type(env).__name__}, not an instance. Its arguments go into env_args.")
     if not isinstance(env, type):
         return str(env)
     if not issubclass(env, Env) or env.__abstractmethods__:

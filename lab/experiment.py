@@ -95,7 +95,8 @@ def read(path: Path) -> Experiment:
     try:
         given = yaml.safe_load(path.read_bytes())
         arms: dict[str, Arm] = {}
-        sections = {key.value: node for key, node in yaml.compose(path.read_bytes()).value}
+        tree: Any = yaml.compose(path.read_bytes())
+        sections = {key.value: node for key, node in tree.value}
         typed = [key.value for key, _ in sections["arms"].value]  # loading keeps only the last of a repeated name
         for name, arm in given["arms"].items():
             sweep = arm.pop("sweep", {})

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -109,7 +110,7 @@ def test_an_adapter_loads_with_peft_and_serves_as_student_and_teacher(run, stude
 
 def test_a_run_as_a_student_names_the_prompt_settings_that_differ(run, capsys):
     grpo.train(grpo.Config(**SMALL | {"updates": 0}, student=str(run)))
-    assert "had --env_args {'padding': 2}, not {}; --history 1, not all." in capsys.readouterr().out
+    assert "was {'padding': 2} and is now {}; --history was 1 and is now all." in capsys.readouterr().out
     evaluated(run, "--eval_tasks=1")
     assert "Warning" not in capsys.readouterr().out
 
@@ -167,8 +168,21 @@ def test_the_rate_of_each_update(student, monkeypatch, method, schedule, warmup,
     method.train(method.Config(**settings))
     assert rates == approx([1e-3 * factor for factor in factors])
     if schedule == "linear":
+        assert [line["lr"] for line in lines("run/metrics.jsonl")] == rates
         with pytest.raises(UsageError, match="--updates was 4"):
             method.train(method.Config(**settings | {"updates": 5}))
+
+
+def test_a_fork_keeps_its_own_meaning_of_a_newer_setting(student, capsys):
+    @dataclass
+    class Config(grpo.Config):
+        warmup_updates: int = 10  # of a teacher's weight, say
+        keep_models: int = 3
+
+    for name, kind in ("fork", Config), ("plain", grpo.Config):
+        grpo.train(kind(**SMALL, student=student, out=name))
+    assert Path("fork/model/model.safetensors").read_bytes() == Path("plain/model/model.safetensors").read_bytes()
+    assert capsys.readouterr().out.count("declares a --warmup_updates of its own") == 1
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +200,7 @@ def test_opd_evolver_is_evaluated_as_in_its_run_or_from_its_memory(evolver):
 
 @pytest.mark.slow
 def test_opd_evolver_is_played_with_its_memory(evolver, tmp_path):
-    assert "It had selected:" in python_m("tools.play", "--student", evolver, "--memory", "--episodes", 4, cwd=tmp_path)
+    assert " was used: " in python_m("tools.play", "--student", evolver, "--memory", "--episodes", 4, cwd=tmp_path)
 
 
 def test_the_docs_use_a_trained_agent(evolver, capsys):

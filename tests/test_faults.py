@@ -39,8 +39,8 @@ from common.rollouts import Player
 from common.run import Run
 memory.object_in = roles.meaning
 now, updates = [0], Run.updates
-def counted(*arguments):
-    for now[0] in updates(*arguments):
+def counted(*arguments, **named):
+    for now[0] in updates(*arguments, **named):
         yield now[0]
 Run.updates = counted
 def hook(owner, name, update, action, last_rank_only=False):

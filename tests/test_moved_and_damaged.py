@@ -128,6 +128,17 @@ def test_a_fork_with_a_tuple_and_a_path_resumes():
         grpo.train(parse(Config, {}, [*flags, "--betas=[0.5,0.5]"]))
 
 
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def zero_without_checksums(path):
+    path.write_bytes(bytes(path.stat().st_size))
+    path.with_name("checksums.json").unlink()
+
+
 def halve(path):
     os.truncate(path, path.stat().st_size // 2)
 
@@ -137,7 +148,8 @@ def halve(path):
     [
         ("checkpoint/update-1/__0_0.distcp", halve, "distcp is missing or cut short"),
         ("checkpoint/update-1/__0_0.distcp", os.remove, "distcp is missing or cut short"),
-        ("checkpoint/update-1/__0_0.distcp", lambda path: path.write_bytes(bytes(path.stat().st_size)), "is damaged"),
+        ("checkpoint/update-1/__0_0.distcp", flip_a_bit, "distcp is damaged"),
+        ("checkpoint/update-1/__0_0.distcp", zero_without_checksums, "update-1 is damaged"),
         ("checkpoint/update-1/.metadata", os.remove, "metadata is missing or damaged"),
         ("checkpoint/update-1/.metadata", halve, "metadata is missing or damaged"),
         ("checkpoint/state.json", lambda path: path.write_text(""), "state.json is missing, empty or damaged"),

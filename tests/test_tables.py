@@ -11,6 +11,7 @@ import pytest
 from support import ROOT, SMALL, lines
 
 from baselines import grpo, opd
+from common.run import parse
 from envs import UsageError, make
 from envs.check import check
 from envs.pool import EnvFault, Pool
@@ -333,3 +334,11 @@ def test_published_files_train_with_the_whole_question(real, name, env_args, nee
     settings = {"student": student, "env": path, "env_args": env_args, "max_context": 4096, "updates": 1}
     grpo.train(grpo.Config(**SMALL | settings, out=str(tmp_path)))
     assert lines(tmp_path / "metrics.jsonl")[0]["env_steps"] == 8
+
+
+def test_a_text_in_env_args_stays_text_though_it_would_parse_as_yaml(tmp_path):
+    texts = {"a": "End with Answer: NUMBER", "b": "[x]", "c": "# Task", "d": "- one", "e": "{a: b}", "f": "", "g": "-"}
+    given = texts | {"world": "3", "rate": "1e-6", "flag": "true", "nested": {"n": "3"}}
+    (file := tmp_path / "c.yaml").write_text(json.dumps({"env_args": given}))
+    for flags in ["--env_args", json.dumps(given)], ["--config", str(file)]:
+        assert parse(opd.Config, {}, flags).env_args == given | {"world": 3, "rate": 1e-6, "flag": True}

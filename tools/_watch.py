@@ -50,14 +50,13 @@ def episodes(player: Player, student: str, memory: str | None, say: Callable[[st
     if not agent:
         return lambda task: player.play([task], 1, next(numbers), temperature)[0][0]
     bank = opd_evolver.load_memory(agent)
+    say(f"The memory has {len(bank.records)} notes. The model selects among those found, then acts, then writes notes.")
 
     def play(task: str) -> Episode:
         log = opd_evolver.Log()
         ((episode,),) = opd_evolver.fast_loop(agent, player, bank, log, [task], str(next(numbers)), temperature)
-        say(
-            opd_evolver.section("It had selected:", [str(bank[id]) for id in log.tasks[0].selected])
-            or "It used no note."
-        )
+        for label, (record, _) in opd_evolver.labelled(bank, log.tasks[0]).items():
+            say(f"{label} was {'used' if record.id in log.tasks[0].selected else 'found, but not used'}: {record}")
         return episode
 
     return play

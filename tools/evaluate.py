@@ -18,7 +18,7 @@ from common.run import Run, Stream, folder, parse, places, saved
 from common.run.command_line import errors_as_messages
 from common.settings import Settings, require
 
-_NOT_TRAINING = {"updates": 0, "lora_rank": 0, "keep_models": "last", "best_split": None}
+_NOT_TRAINING = {"updates": 0, "lora_rank": 0, "lr_schedule": None, "keep_models": "last", "best_split": None}
 
 
 @dataclass

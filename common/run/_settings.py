@@ -2,6 +2,8 @@
 
 import importlib.util
 from collections.abc import Callable
+from copy import copy
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -12,10 +14,14 @@ from common.settings import Settings
 from envs import name_of, require_packages
 
 _OF_PROMPTS = ("env", "env_args", "history", "max_turns", "max_new_tokens", "chat_template_kwargs")
+_NEWER = ("lr_schedule", "warmup_updates", "keep_models", "best_split")
 
 
 def settle(cfg: Settings) -> None:
     """Replace each name and `auto` by what it means here, and check that the extras are installed."""
+    for name in shadowed(cfg):
+        fix = "To change only the default of the shared one, declare it with field(default=..., kw_only=True)."
+        ranks.say(f"Note: this script declares a --{name} of its own, so `Run` does not act on it. {fix}")
     cfg.student, cfg.env = str(cfg.student), name_of(cfg.env)
     if cfg.out and (run := places.run_of(cfg.out)):  # its own config.yaml may be given, with the paths of its past
         for name, value in folder.read_config(run).items():
@@ -42,6 +48,18 @@ def settle(cfg: Settings) -> None:
             require_packages(extra, package)
 
 
+def shared(cfg: Settings) -> Settings:
+    """A copy without the fields that an older fork has for itself, under names that `Settings` has gained since."""
+    cfg = copy(cfg)
+    for name in shadowed(cfg):
+        setattr(cfg, name, getattr(Settings, name))
+    return cfg
+
+
+def shadowed(cfg: Settings) -> list[str]:
+    return [field.name for field in fields(cfg) if field.name in _NEWER and not field.kw_only]
+
+
 def schedule(cfg: Settings, optimizer: torch.optim.Optimizer) -> Callable[[int], float] | None:
     """By update, if a flag asks for one. The last update of the warm-up has the full rate, and none has a rate of 0."""
     if not (cfg.lr_schedule or cfg.warmup_updates):
@@ -57,5 +75,5 @@ def _compare_prompts(cfg: Settings, run: Path) -> None:
     stored, present = folder.settings_of(Settings()) | folder.read_config(run), folder.settings_of(cfg)
     names = [name for name in _OF_PROMPTS if not places.is_same(stored[name], present[name], run)]
     if names:
-        changes = "; ".join(f"--{name} {stored[name]}, not {present[name]}" for name in names)
-        ranks.say(f"Warning: the student's own run had {changes}. tools.evaluate takes a run's own settings.")
+        changes = "; ".join(f"--{name} was {stored[name]} and is now {present[name]}" for name in names)
+        ranks.say(f"Warning: the student is used otherwise than in {run}: {changes}.")

@@ -59,7 +59,7 @@ def merged(adapter: Path, base: str, identity: str) -> Path:
     with (out.parent / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # one rank, or one run of a sweep, does the work
         if not out.is_dir():
-            print(f"Merging the adapter {adapter} into {base}. The result is kept in {out}.", flush=True)
+            print(f"Merging the adapter {adapter} into a copy of {base}, which is kept in {out}.", flush=True)
             shutil.rmtree(draft := out.with_name(".new"), ignore_errors=True)
             _merge(adapter, base, draft)
             draft.rename(out)

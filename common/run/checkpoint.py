@@ -7,6 +7,7 @@ whole checkpoint. No random state is saved, because none exists: every draw is s
 import json
 import shutil
 import warnings
+import zlib
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -59,6 +60,7 @@ def save(path: Path, description: str, student: Student) -> None:
         if errors := [error for error in ranks.gather(_try_to_write(current)) if error]:
             raise errors[0] from None
         raise
+    folder.write(current / "checksums.json", json.dumps(_checksums(current)))
     folder.write(path / "state.json", description)
     tidy(path)
 
@@ -85,7 +87,7 @@ def load(path: Path, student: Student) -> int:
 
 
 def verify(path: Path) -> None:
-    """Refuse a checkpoint that was not copied whole, before any model is loaded."""
+    """Refuse a checkpoint that was not copied whole, before any model is loaded. All ranks must call it."""
     if not (record := _record(path)):
         return
     shards = path / f"update-{record['update']}"
@@ -96,6 +98,21 @@ def verify(path: Path) -> None:
     for name, size in dict(sorted((part.relative_path, part.offset + part.length) for part in stored)).items():
         is_whole = (shards / name).is_file() and (shards / name).stat().st_size >= size
         require(is_whole, f"{shards / name} is missing or cut short. {_REPAIR}")
+    if (shards / "checksums.json").is_file():  # format 1 may have none
+        present = _checksums(shards)
+        for name, checksum in folder.read_json(shards / "checksums.json").items():
+            require(present.get(name) == checksum, f"{shards / name} is damaged. {_REPAIR}")
+
+
+def _checksums(shards: Path) -> dict[str, int]:
+    """By file. The ranks share the reading."""
+    own = {}
+    for name in ranks.share(ranks.gather(sorted(file.name for file in shards.glob("*.distcp")))[0]):
+        own[name] = 0
+        with (shards / name).open("rb") as file:
+            while piece := file.read(2**24):
+                own[name] = zlib.crc32(piece, own[name])
+    return {name: checksum for part in ranks.gather(own) for name, checksum in part.items()}
 
 
 def saved_update(path: Path) -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType, NoneType
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, get_loader
 
 from common import ranks
 from common.run import stopping
@@ -23,6 +23,7 @@ from common.settings import TINY_MODELS, Settings, require
 from envs import UsageError, default_settings, name_of
 
 _S = TypeVar("_S", bound=Settings)
+_JSON = dict[str, Any]
 _QUESTIONS = ("-h", "--help", "--print_config")
 _HEADINGS = {  # in --help, each before a field of `Settings`
     "student": "What is trained",
@@ -139,7 +140,14 @@ def _read(kind: type[Settings], defaults: dict[str, Any], arguments: list[str]) 
         raise UsageError(f"{error}\nSee --help for the settings and their types.") from None
     for name in (names := list(vars(kind()) | defaults)):
         require(parsed[name] is not None or NoneType in get_args(types[name]), f"--{name} needs a value.")
-    return {name: parsed[name] for name in names}
+    return {name: _with_scalars(parsed[name]) if types[name] == _JSON else parsed[name] for name in names}
+
+
+def _with_scalars(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A number, true, false or null may be in quotes. Any other text stays text, even if it would parse as YAML."""
+    is_word = re.compile(r"[-+]?[\w.][\w.+-]*").fullmatch
+    read = {key: get_loader("yaml")(v) for key, v in arguments.items() if isinstance(v, str) and is_word(v)}
+    return arguments | {key: value for key, value in read.items() if isinstance(value, int | float | None)}
 
 
 def _read_file(parser: ArgumentParser, config: Path) -> Namespace:
@@ -159,7 +167,8 @@ def _parser(kind: type[Settings], defaults: dict[str, Any]) -> ArgumentParser:
         with suppress(OSError, TypeError):  # a notebook's class has no source file
             comments |= re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(base), re.MULTILINE)
     types, values = get_type_hints(kind), vars(kind()) | defaults
-    description = f"{kind.__doc__} The defaults are those for the --student and --env of this command."
+    description = f"{kind.__doc__} These defaults are for this command's --student and --env. A tiny student"
+    description += " gets a laptop's, and any other the paper's."
     usage = "%(prog)s [--config FILE] [--SETTING VALUE ...]"
     parser = ArgumentParser(usage=usage, description=description, exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--config", action="config", help="a YAML file of settings; flags override it")
@@ -169,5 +178,6 @@ def _parser(kind: type[Settings], defaults: dict[str, Any]) -> ArgumentParser:
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])
         text = comments.get(name, "").replace("%", "%%")
-        group.add_argument(f"--{name}", type=types[name], default=values[name], help=text)
+        accepted = dict if types[name] == _JSON else types[name]  # for `Any`, it would read "Answer: 5" as an object
+        group.add_argument(f"--{name}", type=accepted, default=values[name], help=text)
     return parser

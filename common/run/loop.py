@@ -80,7 +80,7 @@ class Run:
         self.cfg, self._free, self._needs_reward = cfg, free, needs_reward
         self._script = Path(script or sys._getframe(1).f_code.co_filename)
         self._name = self._script.name if self._script.is_file() else "notebook"
-        self._extendable = extendable and cfg.lr_schedule in (None, "constant")
+        self._extendable = extendable and _settings.shared(cfg).lr_schedule in (None, "constant")
         self._states: list[Any] = []
         self._sampler: Sampler | None = None
         self._measures: Measures = {}
@@ -104,7 +104,7 @@ class Run:
                 refusal = f"{self._name} needs a reward; only baselines.opd trains without one."
                 require(not self._needs_reward, f"{unjudged}\n{refusal}")
                 ranks.say(f"Note: tasks that cannot be judged count as failures. {unjudged}")
-            _kept.check(cfg, self.env, self.splits)
+            _kept.check(_settings.shared(cfg), self.env, self.splits)
             self.folder = folder.choose(cfg, Path(self._name))
             # A shipped model may change with the package, so a run records its name and keeps a copy to resume from.
             self._shipped, copy = origins.shipped_name(cfg.student), self.folder / "start"
@@ -118,13 +118,13 @@ class Run:
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
             )
             folder.check(self.folder, self._recorded, self._extendable, self._free)
-            checkpoint.verify(self.folder / "checkpoint")
             digest = records.digest_of_tasks(self.splits)
             require(
                 self.remember(_Tasks(digest)).digest == digest,
                 f"The tasks of {cfg.env} have changed since {self.folder} began. Restore them, or give another --out.",
             )
             cleanup.enter_context(folder.lock(self.folder))
+            checkpoint.verify(self.folder / "checkpoint")
             self._origin = Origin(self.folder, self._name)
             if cfg.lora_rank and cfg.updates:  # a checkpoint then holds only the adapter
                 self.unchanged("student", self.start)
@@ -133,7 +133,7 @@ class Run:
             parameters = _machine.count_parameters(self.start)
             _machine.check_driver(parameters)
             if self.saved_update() < cfg.updates:
-                _machine.check_disk(self.folder, _machine.disk_bytes(cfg, parameters)[0])
+                _machine.check_disk(self.folder, _machine.disk_bytes(_settings.shared(cfg), parameters)[0])
             cleanup.enter_context(_machine.suitable_threads(parameters))
             ranks.say(_machine.describe(cfg))
             self._logs = Logs(cfg, self.folder)
@@ -218,7 +218,7 @@ class Run:
         `stream` evaluates an agent with a memory. `measures` adds metrics, each a function of the held-out episodes.
         `lr` gives each update's learning rate, unless --lr_schedule or --warmup_updates does.
         """
-        cfg = self.cfg
+        cfg = _settings.shared(self.cfg)
         self._measures = measures or {}
         self._evaluator = Evaluator(self._player, self.splits, stream, self._measures)
         done = checkpoint.load(self.folder / "checkpoint", self._student)
@@ -259,15 +259,17 @@ class Run:
 
     def log(self, episodes: list[Episode], event: str | None = None, **own: float | None) -> None:
         """This update's line. In curve.png an `event` is a mark, and metrics named `..._success` join success."""
+        cfg = _settings.shared(self.cfg)
         line = {"update": self._update, **episode_metrics(episodes, self._player.faults - self._logged_faults, event)}
         self._logged_faults = self._player.faults
+        line |= {"lr": self._student.optimizer.param_groups[0]["lr"]} if cfg.lr_schedule or cfg.warmup_updates else {}
         line |= {**self._student.take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
         line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
         self._logs.add_update(line, episodes)
         self._bar.set_postfix(self._logs.headlines(line, own), False)
         self._spend(self._update, line["env_steps"])
-        if self.cfg.max_env_steps and self._env_steps:  # so that the time left is a fair guess
-            self._bar.total = min(self._last, math.ceil(self._update * self.cfg.max_env_steps / self._env_steps))
+        if cfg.max_env_steps and self._env_steps:  # so that the time left is a fair guess
+            self._bar.total = min(self._last, math.ceil(self._update * cfg.max_env_steps / self._env_steps))
 
     def show(
         self, episode: Episode, teacher: Policy, told: Episode | None = None, privileged: str = "", label: str = ""
@@ -312,7 +314,7 @@ class Run:
 
     def finish(self, **own: Any) -> Result:
         """Save the model, then write result.json, whose presence marks a finished run."""
-        cfg, evaluations = self.cfg, self._logs.evaluations
+        cfg, evaluations = _settings.shared(self.cfg), self._logs.evaluations
         if cfg.updates:
             self._student.save(draft := self.folder / "checkpoint" / "model")
             _kept.put_in_place(draft, self.folder / "model")
@@ -322,7 +324,8 @@ class Run:
                 _kept.put_in_place(draft, self.folder / "adapter")
             if cfg.best_split:
                 own["best_model"] = f"models/update-{_kept.best(cfg, evaluations, self._last)}"
-                ranks.say(f"The best on {cfg.best_split} is {self.folder / own['best_model']}. Report another split.")
+                best = self.folder / own["best_model"]
+                ranks.say(f"The best on {cfg.best_split} is {best}. That choice flatters it, so report on other tasks.")
         details = {"before": evaluations.get(0, {}), "final": evaluations.get(self._last, {})}
         rates = _evaluation.success_rates(details)
         result = {"format": folder.FORMAT, **rates, "updates": self._last, **own, "details": details}
@@ -372,7 +375,8 @@ class Run:
     def _evaluate(self, update: int) -> None:
         if update not in self._logs.evaluations and self._is_due(update, self.cfg.eval_every):
             splits = self._evaluator.evaluate()
-            _kept.add(self.cfg, self.folder, self._student, self._logs.evaluations | {update: splits}, update)
+            evaluations = self._logs.evaluations | {update: splits}
+            _kept.add(_settings.shared(self.cfg), self.folder, self._student, evaluations, update)
             self._logs.add_evaluation(update, splits)
             self._logged_faults = self._player.faults  # an evaluation counts its own
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from common import models, ranks
-from common.run import _machine, folder, origins, records, stopping
+from common.run import _machine, _settings, folder, origins, records, stopping
 from common.run.report.files import read_json
 from common.settings import Settings, require
 from envs import make, tasks_of
@@ -38,6 +38,7 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
         not cfg.env.startswith("class:"),
         f"Another process trains the teacher, and cannot import {cfg.env}. Save the class in a .py file.",
     )
+    cfg = _settings.shared(cfg)
     settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)}
     settings |= {"max_env_steps": None, "keep_models": "last", "best_split": None} | changes  # those are the student's
     aside = {*folder.FREE_SETTINGS, *_OF_EVALUATION}
