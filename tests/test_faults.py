@@ -173,7 +173,7 @@ def test_an_environment_error_costs_its_own_episode_and_changes_no_other(student
     assert sum(len(turns) == 3 for *_, turns in whole) > 1  # another is under way in the same worker
     others = [episode for episode in whole if episode[0] != victim]
     assert roll_out(fault=fault, tasks=[victim], turn=2, isolated=isolated) == (others, 1)
-    causes = {"raise": "OSError: The simulator is broken", "hang": "--env_timeout of 5"}
+    causes = {"raise": "OSError: The simulator is broken", "exit": "SystemExit", "hang": "--env_timeout of 5"}
     assert causes.get(fault, "died with status -9") in capsys.readouterr().err
 
 

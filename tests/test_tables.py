@@ -342,3 +342,9 @@ def test_a_text_in_env_args_stays_text_though_it_would_parse_as_yaml(tmp_path):
     (file := tmp_path / "c.yaml").write_text(json.dumps({"env_args": given}))
     for flags in ["--env_args", json.dumps(given)], ["--config", str(file)]:
         assert parse(opd.Config, {}, flags).env_args == given | {"world": 3, "rate": 1e-6, "flag": True}
+
+
+@pytest.mark.parametrize("reply", ["**18**", "**$18$**.", "<action>**18**</action>"])
+def test_bold_marks_around_a_bare_answer(load, reply):
+    only(env := load([{"question": "What?", "answer": 18}]))
+    assert is_right(env, reply)
