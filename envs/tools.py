@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 BETWEEN_RESULTS = "\n\x1e"  # in the observation of a reply that made several calls
 _MARK = "@@@@"
 
@@ -80,6 +78,8 @@ class ToolFormat:
 
     def is_readable(self) -> bool:
         """Whether the template shows the tools and their results, and writes calls that `calls_in` reads."""
+        from jinja2 import TemplateError  # here, so that `envs` needs only the standard library
+
         try:
             shows_tools = self._probe.name in self._render([{"role": "user", "content": _MARK}])
             shows_result = self._around(self._probe, [_MARK])[1].count(_MARK) == 1
