@@ -66,3 +66,9 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading an environment's file adds its folder, in which a `mine.py` would hide a later test's `mine/`."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
