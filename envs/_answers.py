@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from decimal import Decimal
 from string import ascii_uppercase
 
+ASK_REASONING = "Reason briefly in <think> </think> tags, then give only the answer in <action> </action> tags."
+ASK_BARE = "Reply with the answer alone."
+
 _NUMBER = re.compile(r"[-+]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d+)?|\.\d+)(e[-+]?\d{1,3})?")
 _MARKER = re.compile(r"(?i)\banswer(?: is)?(?:\*\*)?:|(?<!#)####(?= +[-$]?\d\S*\s*\Z)")
 _LINE = re.compile(r"(?:\s|\*\*|\$\$(?=\s)|\\\[(?=\s))*(.*)")  # the first one with more than an opening mark

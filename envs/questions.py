@@ -14,9 +14,6 @@ from typing import Any
 
 from envs import Env, Step, UsageError, _answers, _question_set, after_reasoning, import_file, require_packages
 
-_ASK_REASONING = "Reason briefly in <think> </think> tags, then give only the answer in <action> </action> tags."
-_ASK_BARE = "Reply with the answer alone."
-
 
 class Questions(Env):
     """docs/envs/questions.md explains the arguments."""
@@ -120,11 +117,11 @@ class Questions(Env):
         if self._own_instructions is not None:
             return self._own_instructions
         if not self._reasoning:
-            ask = _ASK_BARE
+            ask = _answers.ASK_BARE
         elif self._own_checker or not self._row.answers:
             ask = ""  # nothing here would read our tags
         else:
-            ask = _ASK_REASONING
+            ask = _answers.ASK_REASONING
         is_lettered = self._row.choices and any(map(_is_letter, self._row.answers))
         return ask.replace("the answer", "the answer's letter") if is_lettered else ask
 

@@ -45,8 +45,8 @@ class ReasoningGym(Env):
 
     def reset(self, task: str) -> str:
         self._entry = self._entry_of(task)
-        ask = "Reason briefly in <think> </think> tags, then give only the answer in <action> </action> tags."
-        return f"{self._entry['question'].strip()}\n{ask if self._reasoning else 'Reply with the answer alone.'}"
+        ask = _answers.ASK_REASONING if self._reasoning else _answers.ASK_BARE
+        return f"{self._entry['question'].strip()}\n{ask}"
 
     def step(self, action: str) -> Step:
         valid = bool(action.strip()) and (self._name not in _EVALUATING or bool(_INERT.fullmatch(action)))

@@ -206,9 +206,9 @@ def _run(experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Recor
 
 def _check_code(experiment: Experiment, order: list[tuple[str, int]], out: Path, stale_ok: bool) -> None:
     """Note the code that each new run is made with, and refuse to pass off a run of other code as this code's."""
-    stale, changed = [], set[str]()
+    stale, changed, core = [], set[str](), _code.of_core()
     for arm in dict(order):
-        present = _code.hashes(shlex.split(experiment.command(arm)))
+        present = _code.hashes(shlex.split(experiment.command(arm))) | core
         for run in (out / f"{name}-{n}" for name, n in order if name == arm):
             note = out / f"{run.name}.code"
             if not run.exists():

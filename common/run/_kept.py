@@ -6,6 +6,7 @@ from typing import Any
 
 from common import ranks
 from common.policy import Student
+from common.run import checkpoint
 from common.settings import Settings, require
 from envs import Env
 
@@ -35,12 +36,13 @@ def add(cfg: Settings, run: Path, student: Student, evaluations: _Evaluations, u
         put_in_place(draft, run / "models" / f"update-{update}")
 
 
-def tidy(cfg: Settings, run: Path, evaluations: _Evaluations, update: int, saved_update: int) -> None:
+def tidy(cfg: Settings, run: Path, evaluations: _Evaluations, update: int) -> None:
     """Remove models that were beaten, or taken back by a resume. The best as of the checkpoint may be needed again."""
     if ranks.RANK > 0 or cfg.keep_models == "last":
         return
     beaten = set[int]()
     if cfg.best_split:
+        saved_update = checkpoint.saved_update(run / "checkpoint")
         beaten = set(evaluations) - {best(cfg, evaluations, update), best(cfg, evaluations, saved_update)}
     for path in run.glob("models/update-*"):
         number = path.name.removeprefix("update-")

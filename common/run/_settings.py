@@ -14,7 +14,7 @@ from common.settings import Settings
 from envs import name_of, require_packages
 
 _OF_PROMPTS = ("env", "env_args", "history", "max_turns", "max_new_tokens", "chat_template_kwargs")
-_NEWER = ("lr_schedule", "warmup_updates", "keep_models", "best_split")
+NEWER = ("lr_schedule", "warmup_updates", "keep_models", "best_split")
 
 
 def settle(cfg: Settings) -> None:
@@ -57,7 +57,7 @@ def shared(cfg: Settings) -> Settings:
 
 
 def shadowed(cfg: Settings) -> list[str]:
-    return [field.name for field in fields(cfg) if field.name in _NEWER and not field.kw_only]
+    return [field.name for field in fields(cfg) if field.name in NEWER and not field.kw_only]
 
 
 def schedule(cfg: Settings, optimizer: torch.optim.Optimizer) -> Callable[[int], float] | None:

@@ -80,7 +80,7 @@ class Run:
         self.cfg, self._free, self._needs_reward = cfg, free, needs_reward
         self._script = Path(script or sys._getframe(1).f_code.co_filename)
         self._name = self._script.name if self._script.is_file() else "notebook"
-        self._extendable = extendable and _settings.shared(cfg).lr_schedule in (None, "constant")
+        self._extendable = extendable
         self._states: list[Any] = []
         self._sampler: Sampler | None = None
         self._measures: Measures = {}
@@ -95,6 +95,7 @@ class Run:
             ranks.start()
             self._end_watch = stopping.end_with_other_ranks()
             _settings.settle(cfg)
+            self._shared = _settings.shared(cfg)  # for the schedule and the kept models
             workers = cfg.env_workers or min(max((os.cpu_count() or 1) // ranks.LOCAL_SIZE, 1), 8)
             self._pool = Pool(cfg.env, cfg.env_args, workers, timeout=cfg.env_timeout)
             cleanup.callback(self._pool.close)
@@ -104,7 +105,7 @@ class Run:
                 refusal = f"{self._name} needs a reward; only baselines.opd trains without one."
                 require(not self._needs_reward, f"{unjudged}\n{refusal}")
                 ranks.say(f"Note: tasks that cannot be judged count as failures. {unjudged}")
-            _kept.check(_settings.shared(cfg), self.env, self.splits)
+            _kept.check(self._shared, self.env, self.splits)
             self.folder = folder.choose(cfg, Path(self._name))
             # A shipped model may change with the package, so a run records its name and keeps a copy to resume from.
             self._shipped, copy = origins.shipped_name(cfg.student), self.folder / "start"
@@ -117,7 +118,8 @@ class Run:
             require(
                 cfg.max_context <= (limit or cfg.max_context), f"Set --max_context to the student's {limit} or less."
             )
-            folder.check(self.folder, self._recorded, self._extendable, self._free)
+            extendable = self._extendable and self._shared.lr_schedule in (None, "constant")
+            folder.check(self.folder, self._recorded, extendable, self._free)
             digest = records.digest_of_tasks(self.splits)
             require(
                 self.remember(_Tasks(digest)).digest == digest,
@@ -133,7 +135,7 @@ class Run:
             parameters = _machine.count_parameters(self.start)
             _machine.check_driver(parameters)
             if self.saved_update() < cfg.updates:
-                _machine.check_disk(self.folder, _machine.disk_bytes(_settings.shared(cfg), parameters)[0])
+                _machine.check_disk(self.folder, _machine.disk_bytes(self._shared, parameters)[0])
             cleanup.enter_context(_machine.suitable_threads(parameters))
             ranks.say(_machine.describe(cfg))
             self._logs = Logs(cfg, self.folder)
@@ -218,19 +220,19 @@ class Run:
         `stream` evaluates an agent with a memory. `measures` adds metrics, each a function of the held-out episodes.
         `lr` gives each update's learning rate, unless --lr_schedule or --warmup_updates does.
         """
-        cfg = _settings.shared(self.cfg)
+        cfg = self.cfg
         self._measures = measures or {}
         self._evaluator = Evaluator(self._player, self.splits, stream, self._measures)
         done = checkpoint.load(self.folder / "checkpoint", self._student)
         self._begin(done)
-        lr = _settings.schedule(cfg, self._student.optimizer) or lr
+        lr = _settings.schedule(self._shared, self._student.optimizer) or lr
         if self._shipped and ranks.RANK == 0 and not (self.folder / "start").is_dir():
             shutil.copytree(self.start, self.folder / ".start", dirs_exist_ok=True).rename(self.folder / "start")
         ranks.say(f"Resuming {self.folder} after update {done}." if done else f"Starting {self.folder}.")
         self._spend(done, self._logs.open(done))
         self._logged_faults = 0
         self._evaluate(done)
-        _kept.tidy(cfg, self.folder, self._logs.evaluations, done, done)
+        _kept.tidy(self._shared, self.folder, self._logs.evaluations, done)
         quiet = ranks.RANK > 0 or done == self._last
         with tqdm(total=cfg.updates, initial=done, unit="update", disable=quiet) as self._bar:
             self._update = done
@@ -246,7 +248,7 @@ class Run:
                     self._save()
                 stopping.check()
                 self._evaluate(self._update)
-                _kept.tidy(cfg, self.folder, self._logs.evaluations, self._update, self.saved_update())
+                _kept.tidy(self._shared, self.folder, self._logs.evaluations, self._update)
                 if due and self._update < self._last:  # `finish` draws the last
                     self._logs.draw()
                 else:
@@ -259,10 +261,11 @@ class Run:
 
     def log(self, episodes: list[Episode], event: str | None = None, **own: float | None) -> None:
         """This update's line. In curve.png an `event` is a mark, and metrics named `..._success` join success."""
-        cfg = _settings.shared(self.cfg)
+        cfg = self.cfg
         line = {"update": self._update, **episode_metrics(episodes, self._player.faults - self._logged_faults, event)}
         self._logged_faults = self._player.faults
-        line |= {"lr": self._student.optimizer.param_groups[0]["lr"]} if cfg.lr_schedule or cfg.warmup_updates else {}
+        if self._shared.lr_schedule or self._shared.warmup_updates:
+            line["lr"] = self._student.optimizer.param_groups[0]["lr"]
         line |= {**self._student.take_metrics(), "seconds": round(time.monotonic() - self._started, 3), **own}
         line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
         self._logs.add_update(line, episodes)
@@ -314,7 +317,7 @@ class Run:
 
     def finish(self, **own: Any) -> Result:
         """Save the model, then write result.json, whose presence marks a finished run."""
-        cfg, evaluations = _settings.shared(self.cfg), self._logs.evaluations
+        cfg, evaluations = self.cfg, self._logs.evaluations
         if cfg.updates:
             self._student.save(draft := self.folder / "checkpoint" / "model")
             _kept.put_in_place(draft, self.folder / "model")
@@ -322,8 +325,8 @@ class Run:
                 base = str((self.folder / "start").resolve()) if self._shipped else self.start
                 adapters.save(self._student, base, draft := self.folder / "checkpoint" / "adapter")
                 _kept.put_in_place(draft, self.folder / "adapter")
-            if cfg.best_split:
-                own["best_model"] = f"models/update-{_kept.best(cfg, evaluations, self._last)}"
+            if self._shared.best_split:
+                own["best_model"] = f"models/update-{_kept.best(self._shared, evaluations, self._last)}"
                 best = self.folder / own["best_model"]
                 ranks.say(f"The best on {cfg.best_split} is {best}. That choice flatters it, so report on other tasks.")
         details = {"before": evaluations.get(0, {}), "final": evaluations.get(self._last, {})}
@@ -375,8 +378,7 @@ class Run:
     def _evaluate(self, update: int) -> None:
         if update not in self._logs.evaluations and self._is_due(update, self.cfg.eval_every):
             splits = self._evaluator.evaluate()
-            evaluations = self._logs.evaluations | {update: splits}
-            _kept.add(_settings.shared(self.cfg), self.folder, self._student, evaluations, update)
+            _kept.add(self._shared, self.folder, self._student, self._logs.evaluations | {update: splits}, update)
             self._logs.add_evaluation(update, splits)
             self._logged_faults = self._player.faults  # an evaluation counts its own
 

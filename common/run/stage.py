@@ -23,7 +23,7 @@ from common.settings import Settings, require
 from envs import make, tasks_of
 
 _OF_EVALUATION = ("eval_tasks", "eval_samples", "eval_temperature")  # they do not change the weights
-_NEWER = ("chat_template_kwargs", "lr_schedule", "warmup_updates", "keep_models", "best_split")  # than folders' names
+_NEWER = ("chat_template_kwargs", *_settings.NEWER)  # at their defaults, these are no part of a folder's name
 _STAGES = Path("runs", "stages")
 _CLAIMS = Path("runs", ".stages")  # for each stage a file, which is named after its contents and names its folder
 
