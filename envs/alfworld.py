@@ -3,6 +3,7 @@
 Upstream's `PddlEnv` translates a game four times before the first move, and runs a parser for every admissible command
 of every step. `_Game` drives the same parts without the repeats, and the tests check that the transcripts are equal.
 The upstream packages are imported where they are used, so that a process that runs no episode never loads them.
+`--env_args.engine python` runs the same games on alfworld_rules.py instead, and needs them only for the expert.
 """
 
 import importlib.util
@@ -17,10 +18,11 @@ import zlib
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, Step, UsageError
+from envs import Env, Step, UsageError, alfworld_rules
 from envs._expert import with_thought
 
 _TASK_TYPES = {
@@ -67,31 +69,37 @@ _KEPT_FACTS = 10_000  # TextWorld would keep every fact that it has ever met: 1.
 
 class Alfworld(Env):
     """`reasoning` asks for think and action tags, `admissible` lists the possible commands after each observation,
-    and `train_splits` names the data folders to train on."""
+    `train_splits` names the data folders to train on, and `engine` is upstream or python."""
 
     instructions = _INSTRUCTIONS
     max_turns = 50
     isolated = True  # the engine is slow and not thread-safe
 
-    def __init__(self, reasoning: bool = True, admissible: bool = True, train_splits: Sequence[str] = ("train",)):
+    def __init__(
+        self,
+        reasoning: bool = True,
+        admissible: bool = True,
+        train_splits: Sequence[str] = ("train",),
+        *,
+        engine: str = "upstream",
+    ):
         for name, value in (("reasoning", reasoning), ("admissible", admissible)):
             if not isinstance(value, bool):
                 raise UsageError(f"--env_args: {name} must be true or false, not {value!r}.")
         is_list = isinstance(train_splits, list | tuple)
         if not (is_list and train_splits and all(folder in ("train", "valid_train") for folder in train_splits)):
             raise UsageError(f"--env_args: train_splits must list train, valid_train or both, not {train_splits!r}.")
-        if not all(importlib.util.find_spec(package) for package in ("alfworld", "textworld", "fast_downward")):
-            raise UsageError('ALFWorld is not installed. Run: pip install ".[alfworld]"')
+        self._engine = str(engine).lower()
+        if self._engine == "python":
+            self.isolated = False
+        elif self._engine == "upstream":
+            _require_upstream("ALFWorld", "textworld", "fast_downward")
+        else:
+            raise UsageError(f"--env_args: engine must be upstream or python, not {engine!r}.")
         self._root = Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().resolve() / "json_2.1.1"
         self._folders = {"train": sorted(set(train_splits)), "seen": ["valid_seen"], "unseen": ["valid_unseen"]}
         for folder in (*train_splits, "valid_seen", "valid_unseen"):
-            first_game = next((self._root / folder).glob("*/*/game.tw-pddl"), None)
-            if first_game is None:
-                raise UsageError(
-                    f"No ALFWorld games in {self._root / folder}. Run `alfworld-download`, "
-                    "or set ALFWORLD_DATA to the folder that holds json_2.1.1."
-                )
-            _read_game(first_game)  # refuses an old download
+            _check_folder(self._root / folder)
         self._reasoning, self._admissible = reasoning, admissible
         self._library: Any = None
 
@@ -105,10 +113,8 @@ class Alfworld(Env):
         path = self._root / task / "game.tw-pddl"
         if not path.is_file():
             raise UsageError(f"No ALFWorld task '{task}' in {self._root}.")
-        if self._library is None:
-            self._library = _SPARE_LIBRARIES.pop() if _SPARE_LIBRARIES else _load_library()
-            self._release = weakref.finalize(self, _SPARE_LIBRARIES.append, self._library)
-        self._game = _Game(path, self._library)
+        self._path = path
+        self._game = alfworld_rules.Game(alfworld_rules.read(path)) if self._engine == "python" else self._start(path)
         self._expert: _Expert | None = None
         return f"{self._observation()}\n{_ASK_REASONING if self._reasoning else _ASK_BARE}"
 
@@ -126,7 +132,7 @@ class Alfworld(Env):
         return next((line for line in opening.splitlines() if line.startswith("Your task is to")), opening)
 
     def expert(self) -> str | None:
-        self._expert = self._expert or _Expert(self._game)
+        self._expert = self._expert or _Expert(self._game, self._path)
         return self._expert.advise()
 
     def skills(self, task: str) -> str:
@@ -137,6 +143,12 @@ class Alfworld(Env):
             self._library = None
             self._release()
             vars(self).pop("_game", None)  # a late step must not reach the library's next owner
+
+    def _start(self, path: Path) -> "_Game":
+        if self._library is None:
+            self._library = _SPARE_LIBRARIES.pop() if _SPARE_LIBRARIES else _load_library()
+            self._release = weakref.finalize(self, _SPARE_LIBRARIES.append, self._library)
+        return _Game(path, self._library)
 
     def _observation(self) -> str:
         listing = f"\nAdmissible commands: {', '.join(sorted(self._game.actions))}" if self._admissible else ""
@@ -165,7 +177,7 @@ class _Game:
         demangler = Demangler(game_infos=self.entities)  # turns ids into names such as "shelf 2"
         for entity in self.entities.values():
             entity.name, entity.indefinite = demangler.demangle_alfred_name(entity.id), "a"
-        self.path, self.turn, self.last_command = path, 0, ""
+        self.turn, self.last_command = 0, ""
         self.initial_observation = self.feedback = self._describe("#look.feedback#", {}) + "\n\n" + json.loads(goal)
         self._refresh()
 
@@ -179,6 +191,13 @@ class _Game:
         self.feedback = self._describe(action.feedback_rule, action.mapping)
         self._refresh()
         return True
+
+    def facts(self) -> list[tuple[str, ...]]:
+        """Those that the expert reads, each as its predicate and then its names."""
+        read = [
+            fact for fact in self.state.facts if fact.name in ("holds", "inreceptacle", "isclean", "ishot", "iscool")
+        ]
+        return [(fact.name, *(self.entities[name].name for name in fact.names)) for fact in read]
 
     def _refresh(self) -> None:
         self.solved: bool = self.state.check_goal()
@@ -201,12 +220,13 @@ class _Game:
 class _Expert:
     """The upstream handcoded expert, following one game. It searches the room as a player must."""
 
-    def __init__(self, game: _Game):
+    def __init__(self, game: _Game | alfworld_rules.Game, path: Path):
+        _require_upstream("ALFWorld, whose expert this needs,")
         from alfworld.agents.expert import HandCodedTWAgent
 
         self._game, self._random = game, random.Random(0)
         self._agent = HandCodedTWAgent(max_steps=200)
-        self._agent.reset(str(game.path))
+        self._agent.reset(str(path))
         self._agent.observe("Welcome. " + game.initial_observation)  # it knows the list of places by this word
         # The upstream wrapper always opens with `look`. That shows nothing new, and SFT on it would forbid the
         # student every useful first command, so here the agent is asked from the start.
@@ -219,14 +239,10 @@ class _Expert:
 
     def _ask(self) -> str | None:
         from alfworld.agents.expert import HandCodedAgentFailed, HandCodedAgentTimeout, handcoded_expert
-        from textworld.logic import Proposition, Variable
 
         game = self._game
-        facts = sorted(  # it takes the first match, and the order of a set depends on the hash seed
-            Proposition(fact.name, [Variable(game.entities[name].name) for name in fact.names])
-            for fact in game.state.facts
-            if fact.name in ("holds", "inreceptacle", "isclean", "ishot", "iscool")  # it reads no others
-        )
+        # Sorted, since it takes the first match, and the order of a set depends on the hash seed.
+        facts = [SimpleNamespace(name=name, names=names) for name, *names in sorted(game.facts())]
         # It would take the places in the initial observation for objects.
         feedback = game.feedback if game.turn else "You see nothing."
         view = {"feedback": feedback, "facts": facts, "admissible_commands": sorted(game.actions)}
@@ -238,6 +254,22 @@ class _Expert:
         except (HandCodedAgentFailed, HandCodedAgentTimeout, IndexError):  # IndexError: nothing is left to try
             return None
         return command if command in game.actions else "look"  # as in the upstream wrapper
+
+
+def _require_upstream(what: str, *others: str) -> None:
+    if not all(importlib.util.find_spec(package) for package in ("alfworld", *others)):
+        raise UsageError(f'{what} is not installed. Run: pip install ".[alfworld]"')
+
+
+@cache  # every parallel episode makes an instance
+def _check_folder(folder: Path) -> None:
+    first_game = next(folder.glob("*/*/game.tw-pddl"), None)
+    if first_game is None:
+        raise UsageError(
+            f"No ALFWorld games in {folder}. Run `alfworld-download`, "
+            "or set ALFWORLD_DATA to the folder that holds json_2.1.1."
+        )
+    _read_game(first_game)  # refuses an old download
 
 
 @cache

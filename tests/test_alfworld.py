@@ -9,12 +9,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import psutil
 import pytest
 
-from envs import UsageError, make
+from bench import alfworld_engines
+from envs import UsageError, alfworld_rules, make
 
 DATA = Path(os.environ.get("ALFWORLD_DATA", "")).expanduser() / "json_2.1.1"
 TYPES = ("pick", "look", "clean", "heat", "cool", "pick_two")
@@ -239,7 +241,7 @@ def test_any_text_is_survived(env, games):
 
 @pytest.mark.parametrize(
     "env_args",
-    [{"reasoning": "no"}, {"admissible": 1}]
+    [{"reasoning": "no"}, {"admissible": 1}, {"engine": "rust"}]
     + [{"train_splits": value} for value in ("train", [], ["test"], ["valid_seen"], [["train"]], None)],
 )
 def test_bad_arguments_are_named(env_args):
@@ -299,3 +301,52 @@ def test_the_role_prompts_count_what_the_parsers_accept(student, tmp_path, monke
     role_prompts._measure(role_prompts.Config(student, **settings))
     replies = lines(tmp_path / "run" / "replies.jsonl")
     assert {line["role"] for line in replies if line["usable"]} == usable | {"summary"}  # any text is a summary
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_the_python_engine_says_what_upstreams_says(games, kind):
+    envs, seconds = alfworld_engines.engines(), Counter()
+    assert len(alfworld_engines.compare(envs, games[kind], True, seconds)) > 2
+    assert len(alfworld_engines.compare(envs, games[kind], False, seconds)) == 100
+
+
+def test_the_engines_agree_on_a_sample_that_has_every_verb():
+    envs, commands = alfworld_engines.engines(), []
+    for task in envs[0].splits()["train"][::12]:
+        commands += alfworld_engines.compare(envs, task, True, Counter())
+        commands += alfworld_engines.compare(envs, task, False, Counter())
+    verbs = "go open close take move clean heat cool use slice examine look inventory help"
+    assert set(verbs.split()) <= {command.partition(" ")[0] for command in commands}
+
+
+def test_the_comparison_of_engines_finds_a_difference(games, monkeypatch):
+    monkeypatch.setattr("envs.alfworld_rules.Game._surroundings", lambda self: "You see a ghost.")
+    with pytest.raises(AssertionError, match="ghost"):
+        alfworld_engines.compare(alfworld_engines.engines(), games["pick"], False, Counter())
+
+
+def test_the_python_engine_needs_no_package_but_for_the_expert(games):
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys(["alfworld", "textworld", "fast_downward", "numpy"]))
+import envs
+env = envs.make("alfworld", {{"engine": "Python"}})
+env.reset({games["pick"]!r})
+print(env.isolated, env.step("inventory").observation.splitlines()[0])
+try:
+    env.expert()
+except envs.UsageError as error:
+    print(error)
+"""
+    played, refused = run_python(code).stdout.decode().splitlines()
+    assert played == "False You are not carrying anything." and 'pip install ".[alfworld]"' in refused
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:5000], lambda text: text.replace("(:goal", "")])
+def test_the_python_engine_names_a_damaged_game(games, tmp_path, damage):
+    text = (DATA / games["heat"] / "game.tw-pddl").read_text()
+    (saved := tmp_path / "saved").write_text(json.dumps(json.loads(text), indent=1), "utf-8-sig", newline="\r\n")
+    assert alfworld_rules.read(saved) == alfworld_rules.read(DATA / games["heat"] / "game.tw-pddl")
+    (damaged := tmp_path / "damaged").write_text(damage(text))
+    with pytest.raises(UsageError, match="damaged is not an ALFWorld game"):
+        alfworld_rules.read(damaged)
