@@ -59,7 +59,7 @@ class Config(Settings):
     clip: float = 0.2  # how far the probability ratio may move before its gradient stops
     invalid_penalty: float = 0.0  # taken from the reward (1 for success) for each invalid action
 
-    teacher: str = "Qwen2.5-1.5B"  # a run folder, a trained model with --teacher_score, or a base model to train first
+    teacher: str = "Qwen2.5-1.5B"  # a run folder, or a model, which is first trained unless it has a --teacher_score
     teacher_score: float | None = None  # M_T, for --schedule gap: its success on training rollouts, in (0, 1]
     teacher_updates: int = 150  # how long a base model is trained; 0 uses it as it is
     teacher_tasks_per_update: int | None = None  # on how many tasks at a time (default: --tasks_per_update)
@@ -264,7 +264,8 @@ def prepare_teacher(cfg: Config) -> tuple[str, float]:
     if cfg.teacher_score is not None:
         score = cfg.teacher_score
     elif cfg.schedule == "gap":
-        require(is_run, "--schedule gap needs --teacher_score for a teacher that is used as it is.")
+        if not is_run:  # SFT ends by rolling out training tasks, and with no updates it does nothing else
+            trained = train_stage("baselines.sft", cfg, student=model, updates=0, eval_tasks=0)
         score = stored_score(trained, cfg)
     else:  # only drawn beside the student's success
         same_env = is_run and places.is_same(folder.read_config(trained)["env"], cfg.env, trained)

@@ -158,6 +158,7 @@ LAPTOP = {
     "parallel_episodes": 256,
     "eval_every": 5,
     "save_every": 50,
+    "pi": None,
     "writer": "lab.scripted:write",  # the tiny models know no English
 }
 

@@ -51,9 +51,8 @@ LAPTOP = {
 
 def train(cfg: Config) -> Result:
     with Run(cfg, __file__, extendable=False) as run:
-        require(
-            provides(run.env, "expert"), f"{cfg.env} has no expert to learn from. Give its class an `expert` method."
-        )
+        has_expert = provides(run.env, "expert") or not cfg.updates
+        require(has_expert, f"{cfg.env} has no expert to learn from. Give its class an `expert` method.")
         require(provides(run.env, "skills") or not cfg.skills, f"{cfg.env} has no skills. Leave out --skills.")
         student, player = run.load()
         demonstrations: dict[str, Episode] = {}  # the expert does each task only once

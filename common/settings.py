@@ -7,7 +7,8 @@ from typing import Any, Literal
 from common import _released
 from envs import UsageError
 
-TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver", "tiny-expert")  # the lab's, which are shipped
+ALFWORLD_MODELS = ("tiny-alfworld", "tiny-alfworld-early", "tiny-alfworld-teacher")
+TINY_MODELS = ("tiny", "tiny-teacher", "tiny-reader", "tiny-evolver", "tiny-expert", *ALFWORLD_MODELS)  # all shipped
 _Schedule = Literal["constant", "linear", "cosine"]
 
 

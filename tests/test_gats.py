@@ -25,6 +25,7 @@ from common.episodes import Episode, Turn
 from common.packing import pack
 from common.policy import Policy
 from common.rollouts import Player
+from common.run import configure, origins
 from envs import UsageError
 
 
@@ -268,9 +269,16 @@ def test_a_second_epoch_moves_the_ratio(settings, method):
 def test_only_the_gap_schedule_needs_a_score(settings, schedule, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings |= {"teacher_score": None, "teacher_updates": 0, "updates": 1}
-    with pytest.raises(UsageError, match="--schedule gap needs --teacher_score"):
-        gats.train(gats.Config(**settings))
     gats.train(gats.Config(**settings, schedule=schedule))
     (line,) = lines(Path(settings["out"], "metrics.jsonl"))
     assert line["teacher_weight"] > 0.9 and line["teacher_kl"] > 0 and line["teacher_success"] is None
     assert not Path("runs").exists()  # no teacher was trained
+
+
+def test_a_teacher_that_is_used_as_it_is_gets_its_score_measured(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"teacher": "tiny-expert", "teacher_updates": 0, "updates": 1, "eval_tasks": 0, "out": "run"}
+    result = gats.train(configure(gats, **settings))
+    assert result["teacher"] == origins.resolve("tiny-expert") and result["teacher_score"] > 0.9
+    with pytest.raises(UsageError, match="is 0: it has nothing to teach"):  # nobody finishes a chore in one turn
+        gats.train(configure(gats, **settings | {"max_turns": 1, "out": "other"}))

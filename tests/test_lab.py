@@ -22,6 +22,7 @@ from common import models
 from common.episodes import flatten, success_rate
 from common.run import Run, origins, parse
 from common.run.metrics import summarize
+from common.settings import TINY_MODELS
 from envs import UsageError
 from lab import experiment, pretrain, report
 from lab.reproduce import reproduce
@@ -50,7 +51,7 @@ def record(arm, n, final, before=0.0):
 
 def test_the_shipped_models_are_small_and_encode_any_text():
     sizes = {model.name: sum(file.stat().st_size for file in model.iterdir()) for model in ROOT.glob("lab/models/*")}
-    assert sum(sizes[name] for name in PAIR) < 5e6 and sum(sizes.values()) < 10e6
+    assert set(sizes) == set(TINY_MODELS) and sum(sizes[name] for name in PAIR) < 5e6 and max(sizes.values()) < 4e6
     student, teacher = (origins.resolve(name) for name in PAIR)
     origins.check_teacher(teacher, student)
     assert models.load_model(teacher).num_parameters() < models.load_model(student).num_parameters() / 2

@@ -10,7 +10,7 @@ import torch
 
 from common import models, ranks
 from common.run import folder, origins, places
-from common.settings import Settings
+from common.settings import ALFWORLD_MODELS, Settings
 from envs import name_of, require_packages
 
 _OF_PROMPTS = ("env", "env_args", "history", "max_turns", "max_new_tokens", "chat_template_kwargs")
@@ -34,7 +34,8 @@ def settle(cfg: Settings) -> None:
         cfg.env = cfg.env.lower()
     if made_by:
         _compare_prompts(cfg, made_by)
-    for_tiny_models = cfg.env in ("chores", "mix", "passcode") or cfg.env.endswith(".py") or "class:" in cfg.env
+    home = "alfworld" if origins.shipped_name(cfg.student) in ALFWORLD_MODELS else "chores"
+    for_tiny_models = cfg.env in (home, "mix", "passcode") or cfg.env.endswith(".py") or "class:" in cfg.env
     if origins.shipped_name(cfg.student) and not for_tiny_models:
         ranks.say("Warning: the tiny models know no English. For this environment, try --student SmolLM2-135M.")
     cfg.precision = "bf16" if models.compute_dtype(cfg) == torch.bfloat16 else "fp32"

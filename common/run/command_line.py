@@ -19,7 +19,7 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace, get_loader
 from common import ranks
 from common.run import stopping
 from common.run.report.text import print_any_text
-from common.settings import TINY_MODELS, Settings, require
+from common.settings import ALFWORLD_MODELS, TINY_MODELS, Settings, require
 from envs import UsageError, default_settings, name_of
 
 _S = TypeVar("_S", bound=Settings)
@@ -32,6 +32,20 @@ _HEADINGS = {  # in --help, each before a field of `Settings`
     "eval_every": "Evaluation and saving",
     "engine": "How the work is done",
 }
+_IN_ALFWORLD = {  # a laptop's values for the models that know this world. `_for_student` says which a script takes
+    "env": "alfworld",
+    "env_args": {"engine": "python", "reasoning": False, "admissible": False, "train_splits": ["train", "valid_train"]},
+    "max_turns": 30,
+    "max_new_tokens": 6,
+    "history": "all",
+    "updates": 40,
+    "lr": 2e-4,
+    "eval_tasks": 140,
+    "eval_samples": 1,
+    "teacher": "tiny-alfworld-teacher",
+    "teacher_updates": 0,
+    "pi": "action",
+}
 
 
 def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = None, *, always: bool = False) -> _S:
@@ -39,7 +53,8 @@ def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = 
     arguments, changes = _take_changes(sys.argv[1:] if arguments is None else arguments)
     questions = [argument for argument in arguments if argument.partition("=")[0] in _QUESTIONS]
     arguments = [argument for argument in arguments if argument not in questions]
-    defaults = laptop if always or _read(kind, {}, arguments)["student"].lower() in TINY_MODELS else {}
+    student = _read(kind, {}, arguments)["student"]
+    defaults = _for_student(laptop, student) if always or student.lower() in TINY_MODELS else {}
     defaults = _for_env(kind, defaults, _read(kind, defaults, arguments)["env"])
     settings = _read(kind, defaults, arguments)
     for keys, value in changes:
@@ -56,7 +71,8 @@ def parse(kind: type[_S], laptop: dict[str, Any], arguments: list[str] | None = 
 def configure(method: ModuleType, **settings: Any) -> Any:
     """A method's `Config` as its command line would make it: `configure(gats, updates=20)` is for a laptop."""
     kind = method.Config
-    defaults = method.LAPTOP if str(settings.get("student", kind.student)).lower() in TINY_MODELS else {}
+    student = str(settings.get("student", kind.student))
+    defaults = _for_student(method.LAPTOP, student) if student.lower() in TINY_MODELS else {}
     if "env" in settings:
         settings["env"] = name_of(settings["env"])
         defaults = _for_env(kind, defaults, settings["env"])
@@ -89,6 +105,14 @@ def errors_as_messages() -> Iterator[None]:
             raise
         traceback.print_exc()
         ranks.abort(1)
+
+
+def _for_student(laptop: dict[str, Any], student: str) -> dict[str, Any]:
+    """Laptop values are for `chores`. A model of ALFWorld changes shared settings, and those that `laptop` names."""
+    if student.lower() not in ALFWORLD_MODELS:
+        return laptop
+    names = {*vars(Settings()), *laptop}
+    return laptop | {name: deepcopy(value) for name, value in _IN_ALFWORLD.items() if name in names}
 
 
 def _for_env(kind: type[Settings], defaults: dict[str, Any], env: str) -> dict[str, Any]:

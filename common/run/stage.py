@@ -108,10 +108,9 @@ def _train(module: str, cfg: Settings, settings: dict[str, Any], out: Path) -> N
     if ranks.gather((out / "config.yaml").is_file())[0]:  # it was stopped, and must end as it began
         settings |= {name: value for name, value in folder.read_config(out).items() if name in _OF_EVALUATION}
     _check_disk_for_both(cfg, settings, out)
-    ranks.say(
-        f"An extra stage comes first: {module} trains {settings['student']} for {settings['updates']} updates. "
-        f"The result is kept in {out} and reused."
-    )
+    model, updates = settings["student"], settings["updates"]
+    work = f"trains {model} for {updates} updates" if updates else f"measures {model}"
+    ranks.say(f"An extra stage comes first: {module} {work}. The result is kept in {out} and reused.")
     flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in (settings | {"out": str(out)}).items()]
     stage = subprocess.Popen([sys.executable, "-m", module, *flags], env=_environment())
     try:
