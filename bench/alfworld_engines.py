@@ -35,7 +35,7 @@ def random_command(observation: str, earlier: list[str], draw: random.Random) ->
     return draw.choice([renumbered, draw.choice(earlier or [""]), f"{draw.choice(verbs)} {command.partition(' ')[2]}"])
 
 
-def compare(envs: list[Env], task: str, by_expert: bool, seconds: Counter[str]) -> list[str]:
+def compare(envs: list[Env], task: str, by_expert: bool, seconds: dict[str, float]) -> list[str]:
     """Returns the commands, or raises at the first difference. `seconds` gains each engine's time in reset and step."""
     commands: list[str] = []
 
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take only every Nth game")
     envs = engines()
     tasks = [task for split in envs[0].splits().values() for task in split][:: max(parser.parse_args().every, 1)]
-    first, again, verbs = Counter[str](), Counter[str](), Counter[str]()
+    first, again, verbs = dict.fromkeys(ENGINES, 0.0), dict.fromkeys(ENGINES, 0.0), Counter[str]()
     for task in tqdm(tasks, unit="game"):
         commands = compare(envs, task, True, first) + compare(envs, task, False, again)
         verbs.update(command.partition(" ")[0] for command in commands)

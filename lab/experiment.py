@@ -1,5 +1,6 @@
 """An experiment: arms in a YAML file, each an ordinary command that is repeated with $n = 1, 2, ..."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -165,8 +166,13 @@ def run_all(
     repeats: int | None = None,
     only: list[str] | None = None,
     stale_ok: bool = False,
+    *,
+    with_outcome: bool = True,
 ) -> list[Record]:
-    """Run what is not finished in `out`, `jobs` at a time. One run's failure stops only those that need it."""
+    """Run what is not finished in `out`, `jobs` at a time. One run's failure stops only those that need it.
+
+    Without `with_outcome`, the caller reads the run folders itself, and they need no split named test.
+    """
     wanted, needs = set(only or experiment.arms), {name: experiment.needs(name) for name in experiment.arms}
     for name in reversed(experiment.arms):  # an arm needs only earlier ones
         wanted |= set(needs[name] if name in wanted else [])
@@ -182,7 +188,8 @@ def run_all(
             ready = [(a, n) for a, n in order if (a, n) not in runs and {(b, n) for b in needs[a]} <= done]
             if ready and len(runs) - len(done) < jobs:
                 name, n = ready[0]
-                runs[name, n] = pool.submit(_run, experiment, name, n, {b: runs[b, n] for b in needs[name]}, out)
+                earlier = {need: runs[need, n] for need in needs[name]}
+                runs[name, n] = pool.submit(_run, experiment, name, n, earlier, out, with_outcome)
             else:
                 wait([run for key, run in runs.items() if key not in done], return_when=FIRST_COMPLETED)
     errors = [str(error) for key in order if isinstance(error := runs[key].exception(), UsageError)]
@@ -190,7 +197,9 @@ def run_all(
     return [runs[key].result() for key in order]
 
 
-def _run(experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Record]], out: Path) -> Record:
+def _run(
+    experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Record]], out: Path, with_outcome: bool
+) -> Record:
     command = experiment.command(arm)
     started_from = {name: digest for need in needs.values() for name, digest in need.result()["models"].items()}
     run, folders = out / f"{arm}-{n}", {need: out / f"{need}-{n}" for need in needs}
@@ -200,8 +209,10 @@ def _run(experiment: Experiment, arm: str, n: int, needs: dict[str, Future[Recor
         _launch([*arguments, "--out", str(run)], out / f"{run.name}.log")
     if (run / "start").is_dir():
         started_from[folder.read_config(run)["student"]] = origins.fingerprint(run / "start")
-    outcome = _outcome_by_task(run, folders) if experiment.by_task else _outcome(run)
-    return {"arm": arm, "n": n, "command": command, "models": started_from, **outcome}
+    record = {"arm": arm, "n": n, "command": command, "models": started_from}
+    if not with_outcome:
+        return record
+    return record | (_outcome_by_task(run, folders) if experiment.by_task else _outcome(run))
 
 
 def _check_code(experiment: Experiment, order: list[tuple[str, int]], out: Path, stale_ok: bool) -> None:
@@ -296,5 +307,6 @@ def _python_m(arguments: list[str], log: Path) -> None:
     with log.open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    gc.freeze()  # or every full collection would go through all of torch and transformers
     sys.argv = arguments
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)

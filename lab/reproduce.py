@@ -11,9 +11,11 @@ from common.run.report.text import print_any_text
 from common.settings import require
 from envs import UsageError
 from lab import by_task, experiment, report
+from lab.arena import running
 
 _LAB = Path(__file__).parent
 _SHIPPED = {path.stem: path for path in sorted(_LAB.glob("*.yaml"))}
+_NAMES = ["arena", *_SHIPPED]
 _FILES = ("runs.jsonl", "table.md", "figure.png")
 
 
@@ -27,8 +29,10 @@ def reproduce(
     stale_ok: bool = False,
 ) -> Path:
     """Returns the folder with the table. With `redraw`, and outside any `arms`, the published runs are taken."""
+    if name.lower() == "arena":
+        return running.reproduce(out or Path("runs", "lab", "arena"), jobs, repeats, redraw, arms, stale_ok)
     path = _SHIPPED.get(name.lower(), Path(name))
-    require(path.is_file(), f"No experiment '{name}'. Give one of {', '.join(_SHIPPED)}, or the path of a YAML file.")
+    require(path.is_file(), f"No experiment '{name}'. Give one of {', '.join(_NAMES)}, or the path of a YAML file.")
     plan, out = experiment.read(path), out or Path("runs", "lab", path.stem)
     unknown = [arm for arm in arms or [] if arm not in plan.arms]
     require(not unknown, f"{path} has no arm {', '.join(unknown)}. It has {', '.join(plan.arms)}.")
@@ -78,7 +82,7 @@ def main() -> None:
         parser.error("--jobs and --repeats must be at least 1")
     if given.repeats and (given.publish or given.redraw):
         parser.error("--publish and --redraw take every run, so leave out --repeats")
-    if given.publish and given.name.lower() not in _SHIPPED:
+    if given.publish and given.name.lower() not in _NAMES:
         parser.error("--publish takes the name of an experiment in lab/, not a path")
     try:
         out = reproduce(given.name, given.out, given.jobs, given.repeats, given.redraw, given.arms, given.stale_ok)

@@ -217,7 +217,7 @@ def check_command(program, *words):
     if "env_args" in given:
         check_env(subject, given["env_args"])
     elif name == "lab.reproduce":
-        assert subject in sys.modules[name]._SHIPPED or subject.endswith(".yaml"), f"No experiment {subject}."
+        assert subject in sys.modules[name]._NAMES or subject.endswith(".yaml"), f"No experiment {subject}."
 
 
 def faults_in(text, folder, is_how_to=False):

@@ -18,6 +18,7 @@ import random
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -176,7 +177,7 @@ def pretrain(saved_at: dict[str, int], out: Path) -> None:
     others = [weight for weight in learner.parameters() if weight not in momenta]
     adam = torch.optim.AdamW(others, _ADAM_LR, betas=(0.9, 0.98), fused=True)
     # The saved weights are an average of the last 8% or so of the steps. That does what a falling rate would.
-    average = AveragedModel(learner, avg_fn=lambda mean, new, count: mean.lerp(new, (12 / (count + 1)).clamp(max=1)))
+    average: Any = AveragedModel(learner, avg_fn=lambda mean, new, count: mean.lerp(new, min(12 / (count + 1), 1.0)))
     done = 0
     for name, last_step in saved_at.items():
         steps = transcripts.steps(sloppy=name == "tiny-alfworld", spotting=name != "tiny-alfworld-early")
