@@ -46,7 +46,8 @@ def reproduce(out: Path, jobs: int, repeats: int | None, redraw: bool, arms: lis
         records = published
         if to_run:
             games.ArenaGames().splits()  # a missing game is reported once, not by every run
-            kept = [r for r in published if r.get("arm") in taken or (repeats and r["phase"] == "tuning")]
+            runs = [record for record in published if record["phase"] in ("tuning", "held_out")]
+            kept = [run for run in runs if run["arm"] in taken or (repeats and run["phase"] == "tuning")]
             records = runner.describe_starts() + kept
             records += [] if repeats else runner.tune(to_run, records)
             records += runner.measure_teacher(seeds) + runner.report_on(to_run, seeds, records)
