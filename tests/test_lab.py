@@ -247,7 +247,7 @@ def test_a_run_that_waits_for_another_keeps_no_core_idle(tmp_path, monkeypatch):
     plan = experiment.Experiment("", "", {name: experiment.Arm(run) for name, run in arms.items()})
     ended, last_ended = [], threading.Event()
 
-    def run(plan, arm, n, needs, out):
+    def run(plan, arm, n, needs, out, with_outcome):
         for need in needs.values():
             need.result()
         if arm == "slow":
