@@ -26,9 +26,10 @@ def test_an_installed_copy_trains(tmp_path, source):
 
     where = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
     installed = {path.relative_to(site) for path in site.rglob("*.py")}
-    packages = ("*.py", "common/**/*.py", "envs/**/*.py", "baselines/*.py", "lab/*.py", "tools/*.py")
+    packages = ("*.py", "common/**/*.py", "envs/**/*.py", "baselines/*.py", "lab/**/*.py", "tools/*.py")
     assert installed == {path.relative_to(ROOT) for glob in packages for path in ROOT.glob(glob)}
     short = {"updates": 1, "eval_tasks": 1, "teacher_score": 0.5, "out": "run"}
     launch(["-m", "gats", *flags(**short)], **where)  # with both shipped models
     assert (tmp_path / "run" / "model" / "model.safetensors").is_file()
     assert "| GATS |" in launch(["-m", "lab.reproduce", "gats", "--redraw"], **where)
+    assert "| SDAR |" in launch(["-m", "lab.reproduce", "arena", "--redraw"], **where)
