@@ -96,7 +96,7 @@ class Alfworld(Env):
             _require_upstream("ALFWorld", "textworld", "fast_downward")
         else:
             raise UsageError(f"--env_args: engine must be upstream or python, not {engine!r}.")
-        self._root = Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().resolve() / "json_2.1.1"
+        self._root = data_root()
         self._folders = {"train": sorted(set(train_splits)), "seen": ["valid_seen"], "unseen": ["valid_unseen"]}
         for folder in (*train_splits, "valid_seen", "valid_unseen"):
             _check_folder(self._root / folder)
@@ -254,6 +254,11 @@ class _Expert:
         except (HandCodedAgentFailed, HandCodedAgentTimeout, IndexError):  # IndexError: nothing is left to try
             return None
         return command if command in game.actions else "look"  # as in the upstream wrapper
+
+
+def data_root() -> Path:
+    """The folder that task ids are relative to."""
+    return Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().resolve() / "json_2.1.1"
 
 
 def _require_upstream(what: str, *others: str) -> None:

@@ -4,7 +4,6 @@ games.txt names them, so that a larger download gives the same experiment. A qua
 are set aside for tuning, and no model was made from those. The held-out ones are all of valid_seen and valid_unseen.
 """
 
-import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -21,8 +20,7 @@ def ids(part: str) -> list[str]:
 
 
 def file_of(task: str) -> Path:
-    root = Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser()
-    path = root / "json_2.1.1" / task / "game.tw-pddl"
+    path = alfworld.data_root() / task / "game.tw-pddl"
     require(path.is_file(), f"{path} is missing. Run `alfworld-download`, or set ALFWORLD_DATA to where the games are.")
     return path
 

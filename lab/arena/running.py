@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -119,7 +118,7 @@ class Runner:
                 arm = max(protocol.arms, key=lambda arm: fmean(report.finals(protocol, known, start, arm)))
                 trial = report.best_trial(protocol, known, start, arm)
                 run = self._out / f"held_out-{start}-{arm}-{trial}-{protocol.seeds[0]}-1"
-                cfg = replace(saved.config(Settings, run), student=str(run / "model"), parallel_episodes=16)
+                cfg = saved.config(Settings, run / "model", parallel_episodes=16)
                 tasks = games.ArenaGames(**cfg.env_args).splits()["test"]
                 ours, theirs = (
                     flatten(saved.frozen(cfg, pool).play(tasks, 1, "check", cfg.eval_temperature))
