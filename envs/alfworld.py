@@ -6,7 +6,6 @@ The upstream packages are imported where they are used, so that a process that r
 `--env_args.engine python` runs the same games on alfworld_rules.py instead, and needs them only for the expert.
 """
 
-import importlib.util
 import json
 import os
 import pickle
@@ -22,7 +21,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, Step, UsageError, alfworld_rules
+from envs import Env, Step, UsageError, alfworld_rules, require_packages
 from envs._expert import with_thought
 
 _TASK_TYPES = {
@@ -93,7 +92,7 @@ class Alfworld(Env):
         if self._engine == "python":
             self.isolated = False
         elif self._engine == "upstream":
-            _require_upstream("ALFWorld", "textworld", "fast_downward")
+            require_packages("alfworld", "alfworld", "textworld", "fast_downward")
         else:
             raise UsageError(f"--env_args: engine must be upstream or python, not {engine!r}.")
         self._root = data_root()
@@ -221,7 +220,7 @@ class _Expert:
     """The upstream handcoded expert, following one game. It searches the room as a player must."""
 
     def __init__(self, game: _Game | alfworld_rules.Game, path: Path):
-        _require_upstream("ALFWorld, whose expert this needs,")
+        require_packages("alfworld", "alfworld")  # the Python engine needs it only here
         from alfworld.agents.expert import HandCodedTWAgent
 
         self._game, self._random = game, random.Random(0)
@@ -259,11 +258,6 @@ class _Expert:
 def data_root() -> Path:
     """The folder that task ids are relative to."""
     return Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().resolve() / "json_2.1.1"
-
-
-def _require_upstream(what: str, *others: str) -> None:
-    if not all(importlib.util.find_spec(package) for package in ("alfworld", *others)):
-        raise UsageError(f'{what} is not installed. Run: pip install ".[alfworld]"')
 
 
 @cache  # every parallel episode makes an instance

@@ -64,7 +64,7 @@ def read(path: Path) -> World:
         game = json.loads(path.read_bytes())
         initial, goal = game["pddl_problem"].lower().split("(:init")[1].split("(:goal")
         return _world(initial, goal, game["grammar"])
-    except (ValueError, KeyError, IndexError, TypeError) as error:
+    except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is not an ALFWorld game of the six types ({error!r}).") from None
 
 

@@ -342,7 +342,9 @@ except envs.UsageError as error:
     assert played == "False You are not carrying anything." and 'pip install ".[alfworld]"' in refused
 
 
-@pytest.mark.parametrize("damage", [lambda text: text[:5000], lambda text: text.replace("(:goal", "")])
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:5000], lambda text: text.replace("(:goal", ""), lambda _: '{"pddl_problem": null}']
+)
 def test_the_python_engine_names_a_damaged_game(games, tmp_path, damage):
     text = (DATA / games["heat"] / "game.tw-pddl").read_text()
     (saved := tmp_path / "saved").write_text(json.dumps(json.loads(text), indent=1), "utf-8-sig", newline="\r\n")
