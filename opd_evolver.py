@@ -101,6 +101,7 @@ class Config(Settings):
     loss: Literal["kl", "jsd"] = "kl"  # the paper's, or that of its authors' code
     without: Literal["slow_loop", "attribution", "selection", "writing", "maintenance"] | None = None  # an ablation
     maintainer_cue: bool = field(default=False, kw_only=True)  # its prompt ends with how to begin, for small models
+    select_all: bool = field(default=False, kw_only=True)  # a control: take every candidate, and ask no selector
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -318,6 +319,10 @@ def select(
     """Set `selected` for a batch of tasks (`wave`), and return the dialogues. `key` seeds the samples."""
     if cfg.without == "selection":
         _select_nearest(cfg, memory, wave)
+        return []
+    if cfg.select_all:
+        for task in wave:
+            task.selected = [id for id, _ in task.retrieved]
         return []
     asked = [task for task in wave if task.retrieved]
     prompts = [select_prompt(memory, task) for task in asked]
@@ -841,6 +846,8 @@ def _validate(cfg: Config) -> None:
     cfg.at_least(1, "listed_records", "eval_wave")
     require(-1 <= cfg.min_similarity <= 1, f"--min_similarity must be from -1 to 1, not {cfg.min_similarity}.")
     require(not 0 < cfg.updates < cfg.rounds, "Each of the --rounds needs at least one of the --updates.")
+    is_untrained = not cfg.updates and cfg.without != "selection"
+    require(is_untrained or not cfg.select_all, "--select_all needs --updates 0, and no --without selection.")
     if cfg.memory:
         is_used = cfg.updates or cfg.without == "slow_loop" or cfg.eval_from_memory
         require(is_used, "Evaluation starts with no memory. To use yours, add --eval_from_memory true.")

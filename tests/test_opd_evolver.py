@@ -236,6 +236,13 @@ def test_without_selection_the_five_nearest_of_any_tier_are_used():
     assert seen.selected == [1, 2, 3, 4, 5] and [id for id, _ in seen.retrieved] == [7, 1, 2, 3, 4, 5]
 
 
+def test_the_control_takes_every_candidate_and_no_other_record():
+    memory = memory_of(*(Record("tip", f"cup {n}") for n in range(9)))
+    seen = task(retrieved=[9, 2, 3, 4, 5, 7])
+    assert evolver.select(Config(select_all=True, updates=0), None, memory, [seen], "", 1) == []
+    assert seen.selected == [9, 2, 3, 4, 5, 7]
+
+
 # Whole runs
 
 
@@ -416,6 +423,7 @@ def test_an_ablation_removes_its_part_and_no_other(evolves, without):
         ({"memory": "missing.jsonl"}, "is not a file"),
         ({"memory": "any.jsonl", "updates": 0}, "--eval_from_memory"),
         ({"min_similarity": 30}, "from -1 to 1"),
+        ({"select_all": True}, "needs --updates 0"),
     ],
 )
 def test_bad_settings_are_refused_before_any_work(evolves, changes, message):
