@@ -1,0 +1,183 @@
+"""Two hints: a fork of baselines/grpo.py that joins one idea from each of three papers. docs/arena.md has its results.
+
+The teacher is the untrained student with a hint in its prompt, and it corrects only the episodes that failed.
+
+- At first it reads the environment's skills, as in OVCSD. They cure bad habits within a few updates, but then hold the
+  student to one way of acting, so their weight falls to 0, as in GATS's linear schedule. A token counts only as far as
+  the skills change the teacher's mind there. So a model that cannot read them is not tied to its start.
+- Throughout, it reads the actions of the group's shortest success: a hint as in pi_selection.py, but fresh, verified by
+  the reward, and free, since no further episode is rolled out.
+
+With p the teacher without a hint, TV the total variation distance, and avg as in GRPO:
+
+    R = reward * discount^turns                             so that a group of successes still teaches
+    L = L_grpo + avg(failed * (w_skills * TV(p_skills, p) * KL(p_skills || pi) + w_success * KL(p_success || pi)))
+
+The teacher is frozen: with the student's present weights and skills, training collapsed.
+
+    python -m lab.two_hints
+    python -m lab.two_hints --student tiny-alfworld --skill_updates 4
+"""
+
+from dataclasses import dataclass, replace
+from statistics import mean, pstdev
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from common.episodes import Episode, Turn, flatten
+from common.logits import Prediction, token_divergence, token_kl
+from common.packing import Batch
+from common.policy import Policy
+from common.privileged.skills import Skills
+from common.rollouts import Player
+from common.run import Result, Run, main
+from common.settings import Settings, require
+from pi_selection import ATTEMPT, Move, trajectory
+
+
+@dataclass
+class Config(Settings):
+    """GRPO, plus distillation of failures from the untrained student with skills, or with the group's best success."""
+
+    updates: int = 150  # 0 only evaluates
+    lr: float = 1e-6  # AdamW's learning rate
+    tasks_per_update: int = 16  # over all ranks
+    group_size: int = 8  # rollouts of each task
+    max_new_tokens: int = 512  # in one reply
+    history: int | Literal["all"] = 2  # earlier turns that a prompt keeps
+    clip: float = 0.2  # how far the probability ratio may move before its gradient stops
+
+    discount: float = 0.95  # of the reward, for each turn
+    skills: str | None = None  # a YAML or JSON file (default: the environment's own)
+    skill_weight: float = 2.0  # w_skills at the first update
+    skill_updates: int = 4  # it falls linearly over these; 0 needs no skills
+    success_weight: float = 0.5  # w_success
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "clip", "skill_weight", "skill_updates", "success_weight")
+        require(0 < self.discount <= 1, f"--discount must be above 0 and at most 1, not {self.discount}.")
+
+
+LAPTOP = {
+    "env": "chores",
+    "updates": 100,
+    "tasks_per_update": 4,
+    "max_new_tokens": 6,
+    "history": "all",
+    "lr": 4e-4,
+    "minibatch_turns": 1024,
+    "gradient_checkpointing": False,
+    "parallel_episodes": 256,
+    "eval_every": 10,
+    "eval_samples": 8,
+    "save_every": 50,
+    "skill_updates": 100,  # in chores the skills hold all that there is to learn
+}
+
+
+@dataclass
+class Lesson:
+    """One kind of hint, for every turn of an update."""
+
+    told: dict[Turn, Turn]  # the same reply, after the teacher's prompt
+    weights: dict[Turn, float]  # 0 in a success, and where there is no hint
+
+
+def group_advantages(groups: list[list[Episode]], discount: float) -> dict[Turn, float]:
+    """Every turn gets its episode's advantage. `statistics` is exact, so equal returns give exactly zero."""
+    advantages: dict[Turn, float] = {}
+    for group in groups:
+        returns = [episode.reward * discount ** len(episode.turns) for episode in group]
+        centre, spread = mean(returns), pstdev(returns)
+        for episode, value in zip(group, returns, strict=True):
+            advantages |= dict.fromkeys(episode.turns, (value - centre) / (spread + 1e-6))
+    return advantages
+
+
+def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """All tensors are (reply tokens,)."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def skill_weight(cfg: Config, update: int) -> float:
+    """w_skills. Updates count from 1."""
+    return cfg.skill_weight * (1 - (update - 1) / cfg.skill_updates) if update <= cfg.skill_updates else 0.0
+
+
+def shortest_success(player: Player, group: list[Episode]) -> str:
+    """As a hint. It is empty if the whole group failed."""
+    successes = [episode for episode in group if episode.success]
+    if not successes:
+        return ""
+    best = min(successes, key=lambda episode: len(episode.turns))
+    return ATTEMPT + trajectory(player.pool.env, [Move(turn.text, turn.observation) for turn in best.turns], "action")
+
+
+def lesson(player: Player, groups: list[list[Episode]], hints: list[str], weight: float) -> Lesson:
+    """`hints` has a text for each group."""
+    made = Lesson({}, {})
+    for group, hint in zip(groups, hints, strict=True):
+        for episode in group:
+            made.told |= zip(episode.turns, player.retell(episode, hint).turns, strict=True)
+            made.weights |= dict.fromkeys(episode.turns, weight if hint and not episode.success else 0.0)
+    return made
+
+
+def total_variation(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """(tokens, vocabulary) to (tokens,): 0 for equal distributions, and 1 for those that share no token."""
+    return (log_p.exp() - log_q.exp()).abs().sum(1) / 2
+
+
+def skill_loss(teacher: Policy, prediction: Prediction, batch: Batch, skills: Lesson) -> Tensor:
+    """`prediction` is the student's. Returns (reply tokens,)."""
+    with_skills = teacher.predict_instead(batch, skills.told)
+    with torch.no_grad():
+        change = token_divergence(with_skills, teacher.predict(batch), total_variation)
+    return batch.per_token(skills.weights) * change * token_kl(with_skills, prediction, "forward")
+
+
+def success_loss(teacher: Policy, prediction: Prediction, batch: Batch, success: Lesson) -> Tensor:
+    with_success = teacher.predict_instead(batch, success.told)
+    return batch.per_token(success.weights) * token_kl(with_success, prediction, "forward")
+
+
+def train(cfg: Config) -> Result:
+    with Run(cfg, __file__) as run:
+        skills_of = Skills(run, cfg.skills) if skill_weight(cfg, 1) else None
+        student, player = run.load()
+        as_system = replace(player, hint_role="system")  # where pi_selection.py puts an attempt
+        teacher = run.reference()
+
+        for update in run.updates():  # resumes, evaluates without hints, saves, draws the progress bar
+            groups = player.play(run.tasks(update), cfg.group_size, update)
+            episodes = flatten(groups)
+            advantages = group_advantages(groups, cfg.discount)
+
+            skills = success = None
+            if skills_of and (weight := skill_weight(cfg, update)):
+                skills = lesson(player, groups, [skills_of(group[0].task) for group in groups], weight)
+            if cfg.success_weight:
+                hints = [shortest_success(player, group) for group in groups]
+                success = lesson(as_system, groups, hints, cfg.success_weight)
+
+            for minibatch in student.minibatches(episodes):
+                for batch in minibatch:
+                    prediction = student.predict(batch)
+                    logprobs, old_logprobs = student.new_and_old_logprobs(batch, prediction)  # (reply tokens,)
+                    loss = grpo_loss((logprobs - old_logprobs).exp(), batch.per_token(advantages), cfg.clip)
+                    if skills:
+                        loss = loss + skill_loss(teacher, prediction, batch, skills)
+                    if success:
+                        loss = loss + success_loss(teacher, prediction, batch, success)
+                    student.backward(batch.episode_mean(loss))
+                student.step()
+
+            run.log(episodes, skill_weight=skill_weight(cfg, update))
+        return run.finish()
+
+
+if __name__ == "__main__":
+    main(train, Config, LAPTOP)
