@@ -198,6 +198,8 @@ def test_a_small_arena_runs_from_tuning_to_the_authors_engine(tmp_path, monkeypa
 
     # A quick look takes the published trials, and --arms the published runs of the others.
     monkeypatch.setattr(running, "_PUBLISHED", (tmp_path / "runs.jsonl").rename(tmp_path / "published.jsonl"))
-    for choice in ({"repeats": 1}, {"arms": ["gats"]}):
+    # The check on the authors' engine stays only if its arm is not run again.
+    (unchecked,) = set(arms) - {records[-1]["arm"]}
+    for choice, expected in (({"repeats": 1}, records[:-1]), ({"arms": [unchecked]}, records)):
         again = lines(reproduce("arena", tmp_path, **choice) / "runs.jsonl")
-        assert sorted(map(str, again)) == sorted(str(record) for record in records if record["phase"] != "engines")
+        assert sorted(map(str, again)) == sorted(map(str, expected))

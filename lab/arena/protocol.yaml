@@ -53,6 +53,12 @@ arms:  # those of one `family` keep the same trial, their best together, so that
     family: selection
   shift: {<<: *selected, label: hint by shift, run: pi_selection $scoring --reuse $scores --select shift}
   random: {<<: *selected, label: hint at random, run: pi_selection $scoring --reuse $scores --select random}
+  # A method of our own, designed on the tuning games with other seeds, and the same with no hint
+  two_hints: {label: two hints, run: lab.two_hints --skill_updates 4, own: [--success_weight 0.5, --success_weight 0]}
+  discounted:
+    label: GRPO with a discount
+    run: lab.two_hints --skill_updates 0 --success_weight 0
+    own: [--discount 0.95, --discount 0.9]
 
 # [text, arm, the arm that it should end above]. Each is judged from each start, on final success paired by seed.
 claims:
@@ -68,3 +74,6 @@ claims:
   - [A hint with rewards beats the hint alone, mixed, pure]
   - [Contrast selects better than chance, contrast, random]
   - [Contrast selects better than shift, contrast, shift]
+  - [Two hints beat GRPO, two_hints, grpo]
+  - [Two hints beat SDAR, two_hints, sdar]
+  - [Two hints beat the discount alone, two_hints, discounted]

@@ -50,7 +50,8 @@ def reproduce(out: Path, jobs: int, repeats: int | None, redraw: bool, arms: lis
             records = runner.describe_starts() + kept
             records += [] if repeats else runner.tune(to_run, records)
             records += runner.measure_teacher(seeds) + runner.report_on(to_run, seeds, records)
-            records += [] if repeats or taken else runner.check_on_upstream(records)
+            checked = [record for record in published if record["phase"] == "engines" and record["arm"] in taken]
+            records += checked if repeats or taken else runner.check_on_upstream(records)
         folder.write(out / "runs.jsonl", "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
         folder.write(out / "table.md", report.table(protocol, records))
         report.draw(protocol, records, out / "figure.png")
