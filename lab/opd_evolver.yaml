@@ -13,16 +13,29 @@ arms:
   evolver: {label: OPD-Evolver, repeats: 5, plot: true, run: opd_evolver --lr 4e-4}
   # Evaluation starts with an empty memory, so this is `--without slow_loop`, less its idle training stream.
   fast: {label: without slow loop, repeats: 5, plot: true, run: opd_evolver --updates 0}
+  every_note:
+    {label: untrained taking every candidate, repeats: 5, plot: true, run: opd_evolver --updates 0 --select_all true}
   untrained: {label: untrained with no memory, repeats: 5, plot: true, run: baselines.grpo --updates 0}
   reasoning_bank: {label: ReasoningBank, repeats: 5, plot: true, run: baselines.reasoning_bank}
   mem_evolve: {label: MemEvolve (one fixed design), repeats: 5, plot: true, run: baselines.mem_evolve}
-  grpo: {label: GRPO, repeats: 5, run: baselines.grpo --updates 50 --lr 2e-4}
-  skill0: {label: Skill0, repeats: 5, run: baselines.skill0 --updates 50 --lr 4e-4}
+  grpo: {label: GRPO, repeats: 5, run: baselines.grpo --updates 50 --lr 8e-4}
+  skill0: {label: Skill0, repeats: 5, run: baselines.skill0 --updates 50 --lr 8e-4}
+  sft:
+    {label: SFT on the expert, repeats: 5, run: baselines.sft --updates 50 --tasks_per_update 32 --group_size 1 --lr 2e-4}
   notes: {repeats: 5, run: lab.notes --trained $evolver --eval_tasks 1}
   no_attribution: {label: without attribution, repeats: 3, run: opd_evolver --lr 4e-4 --without attribution}
   no_selection: {label: without selection, repeats: 3, run: opd_evolver --lr 4e-4 --without selection}
   no_writing: {label: without writing, repeats: 3, run: opd_evolver --lr 4e-4 --without writing}
   no_maintenance: {label: without maintenance, repeats: 3, run: opd_evolver --lr 4e-4 --without maintenance}
+  # Three further worlds, to see how much the first five flatter it.
+  further:
+    label: OPD-Evolver, in worlds 21 to 23
+    repeats: 3
+    run: >
+      opd_evolver --lr 4e-4 --seed 2$n
+      --env_args '{"train": {"env": "chores", "env_args": {"world": 2$n, "mistakes": 6}},
+      "home": {"env": "chores", "env_args": {"world": 2$n, "mistakes": 6}},
+      "test": {"env": "chores", "env_args": {"world": 12$n, "mistakes": 6}, "splits": ["train", "test"]}}'
   # Four times the stream, which is nearer the paper's 7,000 tasks, for V alone. Larger batches keep it quick.
   long:
     repeats: 4
@@ -37,6 +50,7 @@ columns:
 claims:
   - {text: The fast loop beats no memory, arm: fast, above: untrained, by: 15}
   - {text: The slow loop adds to it, arm: evolver, above: fast, by: 5}
+  - {text: It beats the untrained model that takes every candidate, arm: evolver, above: every_note, by: 0}
   - {text: Success with no memory rises in the training world, arm: evolver, above: fast, by: 0, measure: final_no_memory/home}
   - {text: What memory adds to the trained model, arm: evolver, above: evolver, against: final_no_memory/test}
   - {text: What attribution adds, arm: evolver, above: no_attribution}
@@ -47,6 +61,7 @@ claims:
   - {text: Against MemEvolve's fixed design, arm: evolver, above: mem_evolve}
   - {text: Against GRPO, arm: evolver, above: grpo}
   - {text: Against Skill0, arm: evolver, above: skill0}
+  - {text: Against SFT, arm: evolver, above: sft}
 
 figures:
   notes.auc: AUC of V for true notes against false ones, where V is not 0 (the target is 80)

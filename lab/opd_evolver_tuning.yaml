@@ -1,5 +1,6 @@
 # Chooses the settings of opd_evolver.yaml. Training is in world 0 and the new world is 100; no result is reported on
-# either. Every arm that trains gets the same four learning rates. The best has the most success in the new world.
+# either. Every arm that trains gets the same four learning rates. OPD-Evolver's best has the most success in the new world.
+# The others have no memory, and so cannot learn that world: their best has the most in the training world, the lowest of equals.
 # The teacher stays the paper's, and the frozen one is here only for comparison.
 title: Learning rates for OPD-Evolver and its baselines, on worlds 0 and 100
 every_run: >
@@ -12,6 +13,7 @@ arms:
   evolver: {label: OPD-Evolver, repeats: 1, run: opd_evolver, sweep: {teacher: [current, frozen], lr: [1e-4, 2e-4, 4e-4, 8e-4]}}
   grpo: {label: GRPO, repeats: 1, run: baselines.grpo --updates 50, sweep: &rates {lr: [1e-4, 2e-4, 4e-4, 8e-4]}}
   skill0: {label: Skill0, repeats: 1, run: baselines.skill0 --updates 50, sweep: *rates}
+  sft: {label: SFT on the expert, run: baselines.sft --updates 50 --tasks_per_update 32 --group_size 1, sweep: *rates}
 
 columns:
   final/home: training world

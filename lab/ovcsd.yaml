@@ -1,5 +1,5 @@
 # python -m lab.reproduce ovcsd. Each `run` follows `python -m`, and $n is the world.
-# Learning rates are each arm's best in ovcsd_tuning.yaml. Each arm has enough updates to pass the budget.
+# Learning rates, and SDAR's weight, are each arm's best in ovcsd_tuning.yaml. Each arm has enough updates to pass the budget.
 title: OVCSD in the lab
 every_run: >
   --env_args '{"world": $n}' --seed $n --eval_every 10 --eval_samples 4 --save_every 0
@@ -7,7 +7,10 @@ budget: 6000
 
 arms:
   grpo: {label: GRPO, repeats: 10, plot: true, run: baselines.grpo --updates 95 --lr 4e-4}
-  sdar: {label: SDAR, repeats: 10, plot: true, run: baselines.sdar --updates 90 --lr 4e-4}
+  sdar: {label: "SDAR, at its paper's weight", repeats: 10, run: baselines.sdar --updates 90 --lr 4e-4}
+  sdar_tuned:
+    {label: SDAR, repeats: 10, plot: true, run: baselines.sdar --max_env_steps 6000 --lr 4e-4 --distill_weight 1}
+  two_hints: {label: two hints, repeats: 10, plot: true, run: lab.two_hints --max_env_steps 6000 --lr 4e-4}
   ovcsd: {label: OVCSD, repeats: 10, plot: true, run: ovcsd --updates 70 --lr 8e-4}
   no_divergence:
     {label: without divergence, repeats: 5, plot: true, run: ovcsd --updates 70 --lr 4e-4 --without divergence}
@@ -27,12 +30,17 @@ arms:
 claims:  # final success at each arm's best rate, and averages at one rate
   - {text: OVCSD beats GRPO at equal steps, arm: ovcsd, above: grpo, by: 10}
   - {text: It reaches GRPO's success in half the steps (steps saved), arm: ovcsd, above: grpo, by: 50, measure: steps_saved}
-  - {text: OVCSD against SDAR, arm: ovcsd, above: sdar}
-  - {text: OVCSD against SDAR (average), arm: ovcsd, above: sdar, measure: average}
+  - {text: OVCSD against SDAR, arm: ovcsd, above: sdar_tuned}
+  - {text: OVCSD against SDAR (average), arm: ovcsd, above: sdar_tuned, measure: average}
+  - {text: What tuning its weight adds to SDAR, arm: sdar_tuned, above: sdar}
+  - {text: Two hints beat OVCSD (average), arm: two_hints, above: ovcsd, by: 5, measure: average}
+  - {text: Two hints against GRPO (average), arm: two_hints, above: grpo, measure: average}
   - {text: What the divergence loss adds, arm: ovcsd, above: no_divergence}
   - {text: What the suffix loss adds, arm: ovcsd, above: no_suffix}
   - {text: What verification adds, arm: ovcsd, above: no_verification}
   - {text: Deepest anchors against random ones, arm: ovcsd, above: random}
+  - {text: What the divergence loss adds (at one rate), arm: ovcsd, above: no_divergence_same_rate}
+  - {text: Deepest anchors against random ones (at one rate), arm: ovcsd, above: random_same_rate}
   - {text: What the divergence loss adds (average), arm: ovcsd, above: no_divergence_same_rate, measure: average}
   - {text: What the suffix loss adds (average), arm: ovcsd, above: no_suffix, measure: average}
   - {text: What verification adds (average), arm: ovcsd, above: no_verification, measure: average}
