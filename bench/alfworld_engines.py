@@ -67,8 +67,9 @@ def compare(envs: list[Env], task: str, by_expert: bool, seconds: dict[str, floa
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.alfworld_engines", description=__doc__)
     parser.add_argument("--every", type=int, default=1, help="take only every Nth game")
+    every = max(parser.parse_args().every, 1)
     envs = engines()
-    tasks = [task for split in envs[0].splits().values() for task in split][:: max(parser.parse_args().every, 1)]
+    tasks = [task for split in envs[0].splits().values() for task in split][::every]
     first, again, verbs = dict.fromkeys(ENGINES, 0.0), dict.fromkeys(ENGINES, 0.0), Counter[str]()
     for task in tqdm(tasks, unit="game"):
         commands = compare(envs, task, True, first) + compare(envs, task, False, again)

@@ -180,6 +180,7 @@ def parse(name, arguments):
     streams = {stream: io.TextIOWrapper(io.BytesIO()) for stream in ("stdin", "stdout")}  # a tool may reconfigure them
     with (
         patch.multiple(sys, **streams),
+        patch.object(envs, "_find", side_effect=AssertionError("Its --help would need an environment's extra.")),
         patch.object(parser, "_check_value", lambda *given: str(given[-1]).upper() in names or check_choice(*given)),
         patch.object(parser, "parse_args", lambda self, *_, **__: stop(real(self, arguments))),
     ):
