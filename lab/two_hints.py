@@ -2,18 +2,16 @@
 
 The teacher is the untrained student with a hint in its prompt, and it corrects only the episodes that failed.
 
-- At first it reads the environment's skills, as in OVCSD. They cure bad habits within a few updates, but then hold the
-  student to one way of acting, so their weight falls to 0, as in GATS's linear schedule. A token counts only as far as
-  the skills change the teacher's mind there. So a model that cannot read them is not tied to its start.
+- At first it reads the environment's skills, as in OVCSD. A student should be free to outgrow them, so their weight
+  falls to 0, as in GATS's linear schedule. A token counts only as far as the skills change the teacher's mind there,
+  so this term leaves alone a model that cannot read them.
 - Throughout, it reads the actions of the group's shortest success: a hint as in pi_selection.py, but fresh, verified by
-  the reward, and free, since no further episode is rolled out.
+  the reward, and made without a further rollout.
 
 With p the teacher without a hint, TV the total variation distance, and avg as in GRPO:
 
     R = reward * discount^turns                             so that a group of successes still teaches
     L = L_grpo + avg(failed * (w_skills * TV(p_skills, p) * KL(p_skills || pi) + w_success * KL(p_success || pi)))
-
-The teacher is frozen: with the student's present weights and skills, training collapsed.
 
     python -m lab.two_hints
     python -m lab.two_hints --student tiny-alfworld --skill_updates 4
@@ -54,6 +52,7 @@ class Config(Settings):
     skill_weight: float = 2.0  # w_skills at the first update
     skill_updates: int = 4  # it falls linearly over these; 0 needs no skills
     success_weight: float = 0.5  # w_success
+    hint_role: Literal["system", "user"] = "system"  # the message that holds a success; skills are in the user's
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -147,8 +146,10 @@ def success_loss(teacher: Policy, prediction: Prediction, batch: Batch, success:
 def train(cfg: Config) -> Result:
     with Run(cfg, __file__) as run:
         skills_of = Skills(run, cfg.skills) if skill_weight(cfg, 1) else None
+        if cfg.success_weight and cfg.hint_role == "system":
+            run.chat.opening("", "A hint.")  # rejects a template that has no system message
         student, player = run.load()
-        as_system = replace(player, hint_role="system")  # where pi_selection.py puts an attempt
+        success_player = replace(player, hint_role=cfg.hint_role)
         teacher = run.reference()
 
         for update in run.updates():  # resumes, evaluates without hints, saves, draws the progress bar
@@ -161,7 +162,7 @@ def train(cfg: Config) -> Result:
                 skills = lesson(player, groups, [skills_of(group[0].task) for group in groups], weight)
             if cfg.success_weight:
                 hints = [shortest_success(player, group) for group in groups]
-                success = lesson(as_system, groups, hints, cfg.success_weight)
+                success = lesson(success_player, groups, hints, cfg.success_weight)
 
             for minibatch in student.minibatches(episodes):
                 for batch in minibatch:

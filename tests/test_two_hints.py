@@ -1,9 +1,23 @@
 """lab/two_hints.py against worked values, and against its equations in plain transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from pytest import approx
-from support import RESCUES, VOCABULARY, launch, lines, make_speller, plain_model, recorded_gradients, relative_error
+from support import (
+    CHATML,
+    RESCUES,
+    VOCABULARY,
+    launch,
+    lines,
+    make_model,
+    make_speller,
+    make_tokenizer,
+    plain_model,
+    recorded_gradients,
+    relative_error,
+)
 from support import flags as as_flags
 
 from baselines import grpo
@@ -77,6 +91,15 @@ def test_without_hints_or_a_discount_it_is_grpo(settings, tmp_path):
     with recorded_gradients() as theirs:
         grpo.train(grpo.Config(**settings, out=str(tmp_path / "b")))
     assert relative_error(torch.stack(ours), torch.stack(theirs)) < 1e-4
+
+
+def test_a_template_without_a_system_message_is_refused_before_training(settings, tmp_path):
+    refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML
+    student = make_model(tmp_path / "model", tokenizer=make_tokenizer(refusing))
+    cfg = Config(**settings | {"student": student, "updates": 1, "tasks_per_update": 1, "out": str(tmp_path / "run")})
+    with pytest.raises(UsageError, match="--hint_role user"):
+        two_hints.train(cfg)
+    assert two_hints.train(replace(cfg, hint_role="user"))["updates"] == 1
 
 
 @pytest.mark.slow
