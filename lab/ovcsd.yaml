@@ -20,20 +20,23 @@ arms:
     {label: without verification, repeats: 5, plot: true, run: ovcsd --updates 80 --lr 8e-4 --without verification}
   random:
     {label: random anchors, repeats: 5, plot: true, run: ovcsd --updates 70 --lr 4e-4 --anchors random}
-  # A lower rate alone lowers the average, so these two ablations are also run at OVCSD's rate.
+  # A lower rate alone lowers the average, so these arms are also run at OVCSD's rate.
   no_divergence_same_rate:
     {label: "without divergence, at OVCSD's rate", repeats: 5, run: ovcsd --updates 70 --lr 8e-4 --without divergence}
   random_same_rate:
     {label: "random anchors, at OVCSD's rate", repeats: 5, run: ovcsd --updates 70 --lr 8e-4 --anchors random}
+  two_hints_same_rate:
+    {label: "two hints, at OVCSD's rate", repeats: 10, run: lab.two_hints --max_env_steps 6000 --lr 8e-4}
   probe: {repeats: 10, run: lab.probe --trained $ovcsd --baseline $grpo}
 
-claims:  # final success at each arm's best rate, and averages at one rate
+claims:  # at each arm's best rate, but the ablations' averages, and any claim that says so, at OVCSD's
   - {text: OVCSD beats GRPO at equal steps, arm: ovcsd, above: grpo, by: 10}
   - {text: It reaches GRPO's success in half the steps (steps saved), arm: ovcsd, above: grpo, by: 50, measure: steps_saved}
   - {text: OVCSD against SDAR, arm: ovcsd, above: sdar_tuned}
   - {text: OVCSD against SDAR (average), arm: ovcsd, above: sdar_tuned, measure: average}
   - {text: What tuning its weight adds to SDAR, arm: sdar_tuned, above: sdar}
   - {text: Two hints beat OVCSD (average), arm: two_hints, above: ovcsd, by: 5, measure: average}
+  - {text: The same at one rate (average), arm: two_hints_same_rate, above: ovcsd, by: 5, measure: average}
   - {text: Two hints against GRPO (average), arm: two_hints, above: grpo, measure: average}
   - {text: What the divergence loss adds, arm: ovcsd, above: no_divergence}
   - {text: What the suffix loss adds, arm: ovcsd, above: no_suffix}
