@@ -846,8 +846,8 @@ def _validate(cfg: Config) -> None:
     cfg.at_least(1, "listed_records", "eval_wave")
     require(-1 <= cfg.min_similarity <= 1, f"--min_similarity must be from -1 to 1, not {cfg.min_similarity}.")
     require(not 0 < cfg.updates < cfg.rounds, "Each of the --rounds needs at least one of the --updates.")
-    is_untrained = not cfg.updates and cfg.without != "selection"
-    require(is_untrained or not cfg.select_all, "--select_all needs --updates 0, and no --without selection.")
+    may_select_all = not cfg.updates and cfg.without != "selection"
+    require(may_select_all or not cfg.select_all, "--select_all needs --updates 0, and no --without selection.")
     if cfg.memory:
         is_used = cfg.updates or cfg.without == "slow_loop" or cfg.eval_from_memory
         require(is_used, "Evaluation starts with no memory. To use yours, add --eval_from_memory true.")

@@ -24,6 +24,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from baselines import grpo
 from common.episodes import Episode, Turn, flatten
 from common.logits import Prediction, token_divergence, token_kl
 from common.packing import Batch
@@ -60,21 +61,7 @@ class Config(Settings):
         require(0 < self.discount <= 1, f"--discount must be above 0 and at most 1, not {self.discount}.")
 
 
-LAPTOP = {
-    "env": "chores",
-    "updates": 100,
-    "tasks_per_update": 4,
-    "max_new_tokens": 6,
-    "history": "all",
-    "lr": 4e-4,
-    "minibatch_turns": 1024,
-    "gradient_checkpointing": False,
-    "parallel_episodes": 256,
-    "eval_every": 10,
-    "eval_samples": 8,
-    "save_every": 50,
-    "skill_updates": 100,  # in chores the skills hold all that there is to learn
-}
+LAPTOP = grpo.LAPTOP | {"skill_updates": 100}  # in chores the skills hold all that there is to learn
 
 
 @dataclass
@@ -94,11 +81,6 @@ def group_advantages(groups: list[list[Episode]], discount: float) -> dict[Turn,
         for episode, value in zip(group, returns, strict=True):
             advantages |= dict.fromkeys(episode.turns, (value - centre) / (spread + 1e-6))
     return advantages
-
-
-def grpo_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """All tensors are (reply tokens,)."""
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def skill_weight(cfg: Config, update: int) -> float:
@@ -168,7 +150,7 @@ def train(cfg: Config) -> Result:
                 for batch in minibatch:
                     prediction = student.predict(batch)
                     logprobs, old_logprobs = student.new_and_old_logprobs(batch, prediction)  # (reply tokens,)
-                    loss = grpo_loss((logprobs - old_logprobs).exp(), batch.per_token(advantages), cfg.clip)
+                    loss = grpo.grpo_loss((logprobs - old_logprobs).exp(), batch.per_token(advantages), cfg.clip)
                     if skills:
                         loss = loss + skill_loss(teacher, prediction, batch, skills)
                     if success:
