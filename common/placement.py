@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from common import attention, models, ranks
-from common.episodes import Episode, Turn
-from common.packing import pack, pack_here
+from common import models, ranks
+from common.episodes import Turn
+from common.packing import pack_here
 from common.settings import Settings, require
 from envs import UsageError
 
@@ -92,27 +92,3 @@ def check_logprobs(name: str, policy: "Policy", cfg: Settings) -> None:
     tolerance = 0.02 if policy.body.dtype == torch.bfloat16 else 1e-4
     if error > tolerance:
         raise UsageError(f"The architecture of {name} is not supported: it has a head of its own kind.")
-
-
-@torch.no_grad()
-def try_tree_packing(body: Body) -> bool:
-    """Switch the model to our attention if, on this device, a packed tree gives what plain rows give."""
-    # On each rank: a prompt with two short replies, which share a masked call, and two too long to join anything.
-    turns = [
-        Turn([rank, 1, 2, 3], [first, *(1 + i % 8 for i in range(length))], [])
-        for rank in range(ranks.SIZE)
-        for first, length in [(7, 2), (8, 3), (9, attention.LONG), (10, attention.LONG)]
-    ]
-
-    def hidden(tree: bool) -> Tensor:
-        (batch,) = pack([Episode("", turns=turns)], 10_000, tree)
-        pieces = batch.by_turn(body(batch.inputs).flatten(0, 1)[batch.positions].float())
-        return torch.cat([pieces[turn] for turn in turns if turn in pieces])
-
-    as_rows = hidden(tree=False)
-    attention.use_packed_attention(body.model)
-    as_tree = hidden(tree=True)
-    tolerance = 0.05 if body.dtype == torch.bfloat16 else 1e-4
-    agrees = all(ranks.gather(bool((as_tree - as_rows).norm() <= tolerance * as_rows.norm())))
-    attention.use_packed_attention(body.model, agrees)
-    return agrees

@@ -50,7 +50,7 @@ class Policy:
         self.packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
         placement.check_logprobs(name, self, cfg)
         if cfg.packing != "rows" and attention.is_plain(self.model):
-            self.packs_trees = placement.try_tree_packing(self.body)
+            self.packs_trees = _try_tree_packing(self.body)
         require(self.packs_trees or cfg.packing != "tree", f"{name} cannot be packed as a tree. Use --packing auto.")
 
     def predict(self, batch: Batch) -> Prediction:
@@ -318,6 +318,30 @@ class Student(Policy):
             for layer in self.model.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+@torch.no_grad()
+def _try_tree_packing(body: placement.Body) -> bool:
+    """Switch the model to our attention if, on this device, a packed tree gives what plain rows give."""
+    # On each rank: a prompt with two short replies, which share a masked call, and two too long to join anything.
+    turns = [
+        Turn([rank, 1, 2, 3], [first, *(1 + i % 8 for i in range(length))], [])
+        for rank in range(ranks.SIZE)
+        for first, length in [(7, 2), (8, 3), (9, attention.LONG), (10, attention.LONG)]
+    ]
+
+    def hidden(tree: bool) -> Tensor:
+        (batch,) = pack([Episode("", turns=turns)], 10_000, tree)
+        pieces = batch.by_turn(body(batch.inputs).flatten(0, 1)[batch.positions].float())
+        return torch.cat([pieces[turn] for turn in turns if turn in pieces])
+
+    as_rows = hidden(tree=False)
+    attention.use_packed_attention(body.model)
+    as_tree = hidden(tree=True)
+    tolerance = 0.05 if body.dtype == torch.bfloat16 else 1e-4
+    agrees = all(ranks.gather(bool((as_tree - as_rows).norm() <= tolerance * as_rows.norm())))
+    attention.use_packed_attention(body.model, agrees)
+    return agrees
 
 
 def _from_all_ranks(turns: list[Turn], own: Mapping[Turn, Tensor]) -> dict[Turn, Tensor]:
