@@ -56,6 +56,8 @@ class Settings:
     micro_batch_tokens: int = 8192  # in one forward pass on one rank; a longer row goes alone
     gradient_checkpointing: bool = True  # keep only each layer's input, and compute the rest again
     vllm_memory: float = 0.55  # the share of a GPU that vLLM takes while it is awake
+    tensor_parallel: int = 1  # so many ranks of a node share one vLLM engine, each with a part of its weights
+    sharding: Literal["auto", "node", "all"] = "auto"  # weights are split within each node, or over all ranks
     parallel_episodes: int = 64  # at most this many at once on one rank
     env_workers: int | None = None  # processes a rank for an isolated environment (default: by the cores, up to 8)
     env_timeout: float = 600  # seconds that such a process may take for one step, before it is replaced
@@ -67,6 +69,7 @@ class Settings:
         self.at_least(0, "eval_every", "eval_tasks", "eval_temperature", "warmup_updates")
         self.at_least(1, "tasks_per_update", "group_size", "max_turns", "max_new_tokens", "minibatch_turns")
         self.at_least(1, "eval_samples", "micro_batch_tokens", "parallel_episodes", "env_workers", "max_env_steps")
+        self.at_least(1, "tensor_parallel")
         self.at_least(0.01, "temperature")  # vLLM silently raises a lower one
         require(0 < self.env_timeout <= 1e6, f"--env_timeout must be above 0 and at most 1e6, not {self.env_timeout}.")
         require(not 0 < self.eval_temperature < 0.01, "--eval_temperature must be 0, or at least 0.01.")
@@ -82,7 +85,8 @@ class Settings:
 
     def without_effect(self) -> dict[str, str]:
         """The settings that do nothing beside the others, each with the reason. As flags, they are refused."""
-        return {"vllm_memory": "the engine is transformers."} if self.engine == "transformers" else {}
+        of_vllm = ("vllm_memory", "tensor_parallel") if self.engine == "transformers" else ()
+        return dict.fromkeys(of_vllm, "the engine is transformers.")
 
     def at_least(self, minimum: float, *names: str) -> None:
         """Refuse any of the named settings that is a number below `minimum`."""
