@@ -15,7 +15,7 @@ FORMAT = 1
 # These say how the work is done or watched, so a run may resume with other values.
 FREE_SETTINGS = frozenset(
     {"out", "eval_every", "save_every", "packing", "micro_batch_tokens", "gradient_checkpointing", "vllm_memory"}
-    | {"parallel_episodes", "env_workers", "env_timeout", "wandb", "tensorboard"}
+    | {"tensor_parallel", "sharding", "parallel_episodes", "env_workers", "env_timeout", "wandb", "tensorboard"}
 )
 _REMOVED_SETTINGS: tuple[str, ...] = ("maintainer_cue",)  # CHANGELOG.md says why
 
