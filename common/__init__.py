@@ -19,6 +19,7 @@ The first two are built from these, in the order in which an update meets them:
     placement.py     moving and sharding a model, and the checks at start-up; lora.py has the trainer's adapters
     logits.py        log-probabilities and token-level KL, without a tokens x vocabulary tensor
     ranks.py         the processes under torchrun
+    costs.py         an update's seconds by phase, and its memory
 
 The rest can be skipped, and the core imports none of it: run/ is the bookkeeping around a loop, and privileged/ is
 what a teacher may be told.

@@ -134,7 +134,9 @@ def relative_error(ours, theirs):
 
 
 def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    """A log's records, without the times and memory under `perf/`, which no two runs share."""
+    records = map(json.loads, Path(path).read_text().splitlines())
+    return [{name: value for name, value in record.items() if not name.startswith("perf/")} for record in records]
 
 
 def result(run):

@@ -78,7 +78,7 @@ class Curves:
         names = {name for line in self.metrics for name in line}
         names |= {name for line in self._held_out for name in line if name.startswith("info/")}
         own = names - {"update", "event", "success", "reward", *STANDARD}
-        return charts + [self.of(name) for name in sorted(own)]
+        return charts + [self.of(name) for name in sorted(own) if not name.startswith("perf/")]
 
     def of(self, name: str) -> Chart:
         """One metric, in training and on each split."""

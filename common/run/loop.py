@@ -4,7 +4,6 @@ import math
 import random
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -17,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import get_scheduler
 
-from common import model_names, models, ranks, teachers
+from common import costs, model_names, models, ranks, teachers
 from common._interrupts import Interrupted, RunError, check
 from common.episodes import Episode
 from common.policy import Policy, Student
@@ -215,7 +214,7 @@ class Run(Generic[_Config]):
         with tqdm(total=cfg.updates, initial=done, unit="update", disable=quiet) as self._bar:
             while self._update < self._last:
                 self._update += 1
-                self._started = time.monotonic()
+                costs.reset()
                 self._student.optimizer.param_groups[0]["lr"] = rate_of(self._update)
                 yield self._update
                 self._bar.update()
@@ -253,7 +252,7 @@ class Run(Generic[_Config]):
             "event": event,
             "lr": self._student.optimizer.param_groups[0]["lr"],
             **self._student.take_metrics(),
-            "seconds": round(time.monotonic() - self._started, 3),
+            **costs.metrics(),
         }
         if self.env.without_reward:
             line |= {"success": None, "reward": None}
