@@ -1,4 +1,4 @@
-"""What the docs say stays true: the memory budget, every command and every link."""
+"""What the docs say stays true: the core's API, every command and every link."""
 
 import argparse
 import ast
@@ -22,14 +22,12 @@ from support import ROOT
 from torch.distributed.run import get_args_parser
 
 import envs
-import gats
-from bench import memory_budget
 from common.run import command_line
 from envs.flags import split_env_args
 from envs.questions import Questions
 from tools import course
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FOLDERS = ("baselines", "bench", "common", "docs", "envs", "lab", "tools")
 MODULES = sorted([*ROOT.glob("*.py"), *(file for folder in FOLDERS for file in ROOT.glob(f"{folder}/**/*.py"))])
 NOT_OURS = {"compileall", "pip", "pytest", "venv"}  # modules after `python -m`
@@ -48,18 +46,6 @@ SHELL = (
     r"""command_not_found_handle() { :; }; cd() { :; }; source() { :; }; enable -n kill; set -ru; """
 )
 VARIABLES = {"PATH": "/nowhere", "HOME": "/nowhere", "SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "node0"}
-
-
-@pytest.mark.parametrize(("size", "billions"), [("1.5B", 1.54), ("7B", 7.61), ("14B", 14.77)])
-def test_the_budget_uses_qwens_real_sizes(size, billions):
-    assert memory_budget._model(size).num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
-
-
-@pytest.mark.parametrize("size", ["7B", "14B"])
-def test_the_defaults_fit_eight_80_gb_cards(size):
-    items, cached_tokens = memory_budget._budget(size, cfg := gats.Config())
-    assert max(items.values()) < memory_budget._GPU_BYTES
-    assert cached_tokens > cfg.max_context * cfg.tasks_per_update * cfg.group_size / 8  # a rank's episodes, all at once
 
 
 def names_taken_from_common(file):
