@@ -4,6 +4,8 @@ Upstream's `PddlEnv` translates a game four times before the first move, and run
 of every step. `_Game` drives the same parts without the repeats, and the tests check that the transcripts are equal.
 The upstream packages are imported where they are used, so that a process that runs no episode never loads them.
 `--env_args.engine python` runs the same games on alfworld_rules.py instead, and needs them only for the expert.
+
+Only admissible commands are valid. The instructions and skills are our own, and the expert sometimes fails.
 """
 
 import json

@@ -2,6 +2,9 @@
 
 Each question is a task of one turn. The split `test` has those whose run fits the context, and is shown whole. The
 others are the split `shortened`: the middle of their run is left out, as in the authors' long-context baseline.
+
+That baseline asks all of a run's questions at once, and has a larger judge, so scores do not compare. No memory is
+built from the run itself. Without a readable verdict an episode is left out, where the authors give token F1.
 """
 
 import re

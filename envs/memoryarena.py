@@ -1,6 +1,9 @@
 """MemoryArena's formal reasoning: chains of questions on a paper in mathematics or physics. For evaluation only.
 
 Later questions build on earlier ones, and a run shuffles its tasks, so a whole chain is one task by default.
+
+Earlier work stays in the chat, where upstream has a memory system. With `by_question`, as in OPD-Evolver's table, a
+question may precede those that it builds on. Our judge is smaller and has our prompt, so scores do not compare.
 """
 
 from dataclasses import dataclass

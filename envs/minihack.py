@@ -3,6 +3,8 @@
 Two traps in the upstream interface: `reset(seed=...)` does not fix the level, and a time-out or a death ends an
 episode just as a success does. So the game's own generators are seeded, and only its verdict counts as success.
 Small levels repeat, so a layout's own content decides its split, and a task draws layouts until one is of its split.
+
+The splits and the expert are our own. There is no partial credit, and no penalty for a wasted move.
 """
 
 import importlib.util

@@ -1,6 +1,9 @@
 """Reasoning Gym (Stojanovski et al., arXiv:2505.24760): about a hundred generators of questions, each with a scorer.
 
 The scorer's partial credit is the reward, and a score of 1 is a success.
+
+Partial credit can trap a small model, since `8 + 6 = 14` earns some where `14` is wanted. The answers of a few
+generators, such as arc_agi and tower_of_hanoi, have over 1,024 tokens and need a larger --max_new_tokens.
 """
 
 import random

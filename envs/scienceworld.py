@@ -3,6 +3,10 @@
 Its wrapper starts a JVM for each running episode, and lists every valid action after each step. Here all episodes
 of a process share one JVM. The simulator keeps its random generator and its counter of objects in globals, so each
 episode has its own, which are put in place before it moves. The tests check that the transcripts equal upstream's.
+
+The splits are our own: `train` and `seen` have upstream's training and test variations of 20 types of task, and
+`unseen` has 10 other types. The world is upstream's `easy` one, and the limit counts turns, not ticks. Success is the
+full score. A wrong `focus on` ends the task but keeps the score so far, where upstream gives -100.
 """
 
 import importlib.util

@@ -2,6 +2,11 @@
 
 The tools, the tasks and the database check are upstream's. The conversation is run here, since there it needs a thread
 for each episode and cannot be replayed.
+
+Success needs the reference's database, and the judge's yes to each assertion. Scores do not compare with the
+leaderboard's, which has GPT-4.1 as customer and judge, and native tool calls. Six tasks need no change, so doing
+nothing solves them. The customer's replies are recorded, so it varies only once the agent's words do. Serve both models
+for real training. `python tests/test_tau2.py` checks all tasks on the real package, with a scripted customer.
 """
 
 import importlib.util

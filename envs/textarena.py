@@ -2,6 +2,8 @@
 
 The game's own score at its end is the reward, and a score of 1 is a success. Two seeds may give the same puzzle, so
 a puzzle's own content decides its split, and a task draws puzzles until one is of its split.
+
+An episode that a limit ends early gets 0. Games that download a word list or call an API are untested.
 """
 
 import json

@@ -2,6 +2,11 @@
 
 The upstream package needs pydantic 1, so it lives in a virtual environment of its own and is spoken to over HTTP.
 Each episode has a new server in a new sandbox, from its first code to its end.
+
+The splits are upstream's. Success is its task goal completion, and the score is the share of tests that pass. An
+episode that reaches the turn limit fails unchecked. As upstream, code can change the apps' databases without the APIs.
+Each server takes 260 MB or more, so set --parallel_episodes to what your memory allows. Servers start faster after
+`python -m compileall $APPWORLD_VENV/lib`, since the sandbox cannot save what it compiles.
 """
 
 import json

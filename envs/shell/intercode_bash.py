@@ -2,6 +2,9 @@
 
 The upstream reward is 0.01 and 0.33 each for: the same paths in `git status`, the same bytes in new files, and a like
 last output. It is the score here. Doing nothing often earns 0.67 of it and sometimes all, so success asks for more.
+
+Unlike upstream, the programs are your system's, commands keep their double quotes, and the four tasks that use the
+network are left out. Upstream has no splits, so every fifth task is `test`.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""InterCode-CTF (Yang et al.): find the flag of a picoCTF puzzle with bash, and hand it in once."""
+"""InterCode-CTF (Yang et al.): find the flag of a picoCTF puzzle with bash, and hand it in once.
+
+The 21 tasks that need the network are left out, and every fifth of the rest is `test`. The programs are your system's.
+Upstream's image also has gcc, gdb, sleuthkit, poppler-utils, unzip and pycryptodome: install those that you want.
+"""
 
 import io
 import re

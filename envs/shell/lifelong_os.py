@@ -1,4 +1,8 @@
-"""LifelongAgentBench's OS tasks (Zheng et al., 2025): administer a Linux machine, which a script then checks."""
+"""LifelongAgentBench's OS tasks (Zheng et al., 2025): administer a Linux machine, which a script then checks.
+
+Every fifth task is `test`, and seven that call apt or write into /bin are left out. Unlike upstream, a malformed reply
+costs only a turn. It has run only on the copy of the tasks in MemTensor/MemRL, where up to four references fail.
+"""
 
 import ast
 import re

@@ -1,4 +1,8 @@
-"""InterCode-SQL (Yang et al., 2023): Spider's questions, answered by querying a MySQL database and submitting."""
+"""InterCode-SQL (Yang et al., 2023): Spider's questions, answered by querying a MySQL database and submitting.
+
+Upstream scores every turn and shows the reward; here one `submit` decides, and the agent may only read. The splits are
+our own. Spider is by Yu et al., under CC BY-SA 4.0. Each rank starts a private MySQL server, unless `server` names one.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""LifelongAgentBench's database tasks (Zheng et al., 2025): read or change one MySQL table, then give an answer."""
+"""LifelongAgentBench's database tasks (Zheng et al., 2025): read or change one MySQL table, then give an answer.
+
+Unlike upstream, an unreadable reply costs a turn and not the episode, and a change counts only after a final answer.
+The splits are our own. It has run only on the copy of the tasks in MemTensor/MemRL.
+"""
 
 import ast
 import hashlib
