@@ -5,8 +5,8 @@ Each episode has a new server in a new sandbox, from its first code to its end.
 
 The splits are upstream's. Success is its task goal completion, and the score is the share of tests that pass. An
 episode that reaches the turn limit fails unchecked. As upstream, code can change the apps' databases without the APIs.
-Each server takes 260 MB or more, so set --parallel_episodes to what your memory allows. Servers start faster after
-`python -m compileall $APPWORLD_VENV/lib`, since the sandbox cannot save what it compiles.
+Each server takes 260 MB or more, so set --parallel_episodes to what your memory allows. Servers start faster if you run
+compileall on that environment's lib/, since the sandbox cannot save what it compiles.
 """
 
 import json
