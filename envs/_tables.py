@@ -85,7 +85,17 @@ class _Number(float):
         return self._typed
 
 
-_JSON = json.JSONDecoder(parse_float=_Number, parse_constant=lambda _: None)
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a key with two values, `json` would silently keep the last."""
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        for key, value in pairs:
+            if row[key] != value:
+                raise ValueError(f'"{key:.80}" appears twice in one object')
+    return row
+
+
+_JSON = json.JSONDecoder(parse_float=_Number, parse_constant=lambda _: None, object_pairs_hook=_without_repeats)
 
 
 def _json(text: str, names: list[str]) -> Rows:

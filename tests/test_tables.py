@@ -212,6 +212,8 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         (".jsonl.gz", b"not gzip", "cannot be read"),
         (".csv", b"question,answer\n", "has no questions"),
         (".json", b'[{"question": "One?"},\n]', "this is not JSON .*line 2"),
+        (".json", b'[{"question": "One?", "answer": 1, "answer": 2}]', '"answer" appears twice'),
+        (".jsonl", b'{"question": "A?"}\n{"question": "B?", "question": "C?"}', 'line 2: .*"question" appears twice'),
         (".json", b'["One?", "Two?"]', "row 1: this is not an object"),
         (".json", b'[{"question": "One?"}, {"task": "Two?"}]', 'row 2: it needs the field "question"'),
         pytest.param(".parquet", b"not Parquet", "(?i)parquet magic bytes", marks=pytest.mark.benchmark),
