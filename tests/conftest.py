@@ -90,3 +90,10 @@ def pytest_runtest_makereport(item):
 def own_import_path(monkeypatch):
     """Loading an environment's file adds its folder, in which a `mine.py` would hide a later test's `mine/`."""
     monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture(autouse=True)
+def without_charts(request, monkeypatch):
+    """Drawing takes most of a short run's time."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("common.run.charts.Curves.save", lambda *_, **__: None)

@@ -29,7 +29,6 @@ EVALUATED = SMALL | {"eval_tasks": 7, "eval_samples": 4, "eval_temperature": 0.9
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("common.run.charts.Curves.save", lambda *_, **__: None)
 
 
 def evaluated(model, *flags):

@@ -26,7 +26,6 @@ from tools import evaluate
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the list of URLs that get no key is kept there
-    monkeypatch.setattr("common.run.charts.Curves.save", lambda *_, **__: None)
 
 
 def read(method, *arguments):

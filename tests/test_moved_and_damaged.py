@@ -27,7 +27,6 @@ def project(tmp_path, monkeypatch, student, teacher):
         shutil.copytree(model, tmp_path / "project" / name)
     shutil.copy(PARITY, tmp_path / "project" / "parity.py")
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr("common.run.charts.Curves.save", lambda *_, **__: None)
 
 
 def train(method, **changes):

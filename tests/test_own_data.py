@@ -19,7 +19,6 @@ SHORT = SMALL | {"max_new_tokens": 2, "group_size": 1, "env_args": {"reasoning":
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("common.run.charts.Curves.save", lambda *_, **__: None)
 
 
 def table(name, rows):

@@ -45,7 +45,6 @@ def stored(tmp_path_factory):
 @pytest.fixture
 def start(monkeypatch):
     """Run a file as a user does."""
-    monkeypatch.setattr("common.run.charts.Curves.save", lambda *_, **__: None)  # most of such a short run's time
 
     def start(file, **settings):
         monkeypatch.setattr(sys, "argv", [str(file), *flags(**settings)])

@@ -20,6 +20,7 @@ from pytest import approx
 
 from common.run import charts, files, report
 
+pytestmark = pytest.mark.draws
 MARKUP = '</pre></title></svg>"><script>document.title=1</script><img src=none.png>&lt;$5_^$'
 
 

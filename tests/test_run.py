@@ -20,13 +20,6 @@ from common.run.metrics import wilson_interval
 from envs import UsageError
 
 
-@pytest.fixture(autouse=True)
-def without_drawing(request, monkeypatch):
-    """Drawing takes most of a short run's time."""
-    if request.function is not test_a_run_folder_holds_what_it_promises:
-        monkeypatch.setattr("common.run.charts.Curves.save", lambda *_, **__: None)
-
-
 def outcome(path):
     metrics = [line | {"seconds": 0} for line in lines(Path(path, "metrics.jsonl"))]
     return metrics, [
@@ -54,6 +47,7 @@ def test_help_explains_every_setting(capsys, monkeypatch):
     assert {name for name, text in flags if not text.startswith("(type")} == set(vars(gats.Config()))
 
 
+@pytest.mark.draws
 def test_a_run_folder_holds_what_it_promises(settings):
     settings |= {"eval_tasks": 7, "eval_samples": 2, "eval_every": 1}
     gats.train(cfg := gats.Config(**settings))

@@ -17,6 +17,7 @@ from common.run import Run
 
 
 @pytest.mark.parametrize("method", [gats, ovcsd, pi_selection, opd_evolver], ids=lambda method: method.__name__)
+@pytest.mark.draws
 def test_the_log_ratio_is_the_teachers_log_probability_less_the_students(
     method, student, teacher, speller, tmp_path, monkeypatch
 ):
