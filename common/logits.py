@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK_LOGITS = {"cuda": 2**25, "cpu": 2**23}  # 2**25 is 128 MB in fp32: 220 tokens of Qwen's vocabulary
+CHUNK_TOKENS = 1024  # at most. With far fewer, a GPU spends its time reading the head and not multiplying by it
+CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**23}  # at most, of all models together. 2**28 is 1 GiB in fp32
+_HEAD_ROWS = 8192  # of the head's gradient, which are added to its sum at a time
 _LOWEST = torch.finfo(torch.float32).min  # stands in for -inf where that would make a gradient NaN
 _Result = TypeVar("_Result", Tensor, tuple[Tensor, dict[str, Tensor]])
 
@@ -22,11 +24,12 @@ class Prediction:
     """A model's next-token distributions at a batch's reply tokens, kept as hidden states and the head."""
 
     hidden: Tensor  # (reply tokens, width)
-    weight: Tensor  # (vocabulary, width)
-    bias: Tensor | None = None  # (vocabulary,)
+    weight: Tensor  # (rows, width), with the rows that only pad it: cuBLAS is slow on an odd number of them
+    bias: Tensor | None = None  # (rows,)
     temperature: float = 1.0
     scale: float = 1.0  # some architectures scale their logits
     cap: float | None = None  # and some squash them
+    vocabulary: int | None = None  # how many of the rows are tokens, if not all
     columns: Tensor | None = None  # for each of the student's ids, a teacher's own, if they differ
 
     def at(self, chosen: Tensor) -> "Prediction":
@@ -34,13 +37,14 @@ class Prediction:
         return replace(self, hidden=self.hidden[chosen])
 
     def _logits(self, chunk: slice) -> Tensor:
-        logits = F.linear(self.hidden[chunk], self.weight, self.bias)
-        return logits if self.columns is None else logits[:, self.columns]
+        return F.linear(self.hidden[chunk], self.weight, self.bias)
 
     def _logprobs(self, chunk: slice) -> Tensor:
         return self._log_softmax(self._logits(chunk))
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
+        """From (tokens, rows) to (tokens, vocabulary)."""
+        logits = logits[:, : self.vocabulary] if self.columns is None else logits[:, self.columns]
         if self.cap:
             logits = torch.tanh(logits.float() * (self.scale / self.cap)) * (self.cap / self.temperature)
         elif self.scale != self.temperature:
@@ -205,7 +209,8 @@ def _in_chunks(reduce: Callable[..., Tensor], student: Prediction, teachers: Seq
 
 
 def _chunks(prediction: Prediction, models: int) -> list[slice]:
-    size = max(CHUNK_LOGITS[prediction.weight.device.type] // (models * len(prediction.weight)), 1)
+    fitting = CHUNK_LOGITS[prediction.weight.device.type] // (models * len(prediction.weight))
+    size = max(min(fitting, CHUNK_TOKENS), 1)
     # With no tokens there is still one chunk, so that the head gets a (zero) gradient on every rank.
     return [slice(start, start + size) for start in range(0, max(len(prediction.hidden), 1), size)]
 
@@ -214,6 +219,15 @@ def _predictions(settings: list[Prediction], tensors: Sequence[Any]) -> list[Pre
     """Put together what `_in_chunks` took apart."""
     parts = zip(settings, tensors[0::3], tensors[1::3], tensors[2::3], strict=True)
     return [replace(model, hidden=hidden, weight=weight, bias=bias) for model, hidden, weight, bias in parts]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where `total` may be more precise, without a second tensor of its size."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return
+    for total_rows, left_rows in zip(total.split(_HEAD_ROWS), left.split(_HEAD_ROWS), strict=True):
+        total_rows += left_rows @ right
 
 
 class _Chunked(torch.autograd.Function):
@@ -232,20 +246,24 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         student, *teachers = _predictions(ctx.settings, ctx.saved_tensors)
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[2:5]
+        chunks = _chunks(student, 1 + len(teachers))
+        # A sum in bf16 would be rounded after every chunk. Autograd rounds this one once, at the end.
+        dtype = torch.promote_types(student.weight.dtype, torch.float32) if len(chunks) > 1 else student.weight.dtype
         to_hidden = torch.zeros_like(student.hidden) if needs_hidden else None
-        to_weight = torch.zeros_like(student.weight) if needs_weight else None
-        to_bias = torch.zeros_like(student.weight[:, 0]) if needs_bias else None
-        for chunk in _chunks(student, 1 + len(teachers)):
+        to_weight = torch.zeros_like(student.weight, dtype=dtype) if needs_weight else None
+        to_bias = torch.zeros_like(student.weight[:, 0], dtype=dtype) if needs_bias else None
+        for chunk in chunks:
             log_teachers = [teacher._logprobs(chunk) for teacher in teachers]
             logits = student._logits(chunk).requires_grad_()
             with torch.enable_grad():
                 values = ctx.reduce(chunk, student._log_softmax(logits), *log_teachers)
-            (to_logits,) = torch.autograd.grad(values, logits, outer[0][chunk])  # (tokens, vocabulary)
+            (to_logits,) = torch.autograd.grad(values, logits, outer[0][chunk])  # (tokens, rows)
             if to_hidden is not None:
                 to_hidden[chunk] = to_logits @ student.weight
             if to_weight is not None:
-                to_weight.addmm_(to_logits.T, student.hidden[chunk])
+                _add_product(to_weight, to_logits.T, student.hidden[chunk])
             if to_bias is not None:
-                to_bias += to_logits.sum(0)
+                to_bias += to_logits.sum(0, dtype=dtype)
+            del log_teachers, logits, to_logits  # or two chunks would be held at once
         to_teachers = [None] * (3 * len(teachers))
         return None, None, to_hidden, to_weight, to_bias, *to_teachers

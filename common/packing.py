@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from torch import Tensor
 from common import attention, ranks
 from common.episodes import Episode, Turn, shared_length, turns_of
 
+_Paths = tuple[list[int], Sequence[Sequence[int]]]  # for each row: how many tokens are its own, and where all lie
+
 
 @dataclass
 class Batch:
@@ -25,11 +28,23 @@ class Batch:
 
     turns: list[Turn]
     targets: Tensor  # (reply tokens,) the sampled ids
-    inputs: dict[str, object]  # the model's arguments
     positions: Tensor  # (reply tokens,) which of the flattened outputs predicts each target
+    _tokens: dict[str, Tensor]  # the ids, and in a tree their positions
+    _paths: _Paths | None  # in a tree
     _episode_weights: Tensor  # (reply tokens,)
     _total_tokens: int
     episodes: list[Episode] = field(default_factory=list)  # those of all batches and ranks, for a teacher to read
+
+    @property
+    def is_tree(self) -> bool:
+        return self._paths is not None
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The model's arguments. They are made for each pass, so that a batch holds no attention masks after it."""
+        if self._paths is None:
+            return self._tokens
+        return {**self._tokens, "attend": attention.along_paths(*self._paths)}
 
     def per_token(self, values: Mapping[Turn, float] | Mapping[Turn, Tensor]) -> Tensor:
         """Lay out a number for each turn, or a tensor over each turn's reply, as (reply tokens,)."""
@@ -155,7 +170,7 @@ def _fill_trees(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
 
 
 def _batch(rows: list[_Row], tree: bool, weights: dict[Turn, float], total_tokens: int) -> Batch:
-    inputs, paths = _as_tree(rows) if tree else _as_rows(rows)  # paths[r][i]: where token i of row r lies
+    tokens, paths = _as_tree(rows) if tree else _as_rows(rows)  # paths[r][i]: where token i of row r lies
     turns = []
     positions = []
     for row, path in zip(rows, paths, strict=True):
@@ -163,17 +178,20 @@ def _batch(rows: list[_Row], tree: bool, weights: dict[Turn, float], total_token
         positions += [path[len(turn.prompt) - 1 :][: len(turn.reply)] for turn in row.turns]
     targets = _join([turn.reply for turn in turns])
     per_token = np.repeat([weights[turn] for turn in turns], [len(turn.reply) for turn in turns]).astype(np.float32)
-    return Batch(turns, targets, inputs, _join(positions), torch.tensor(per_token, device=ranks.DEVICE), total_tokens)
+    episode_weights = torch.tensor(per_token, device=ranks.DEVICE)
+    own_lengths = [len(rows[0].tokens), *(len(row.tokens) - row.shared for row in rows[1:])]
+    in_tree = (own_lengths, paths) if tree else None
+    return Batch(turns, targets, _join(positions), tokens, in_tree, episode_weights, total_tokens)
 
 
-def _as_rows(rows: list[_Row]) -> tuple[dict[str, object], Sequence[Sequence[int]]]:
+def _as_rows(rows: list[_Row]) -> tuple[dict[str, Tensor], Sequence[Sequence[int]]]:
     width = max(len(row.tokens) for row in rows)
     # Padding goes on the right, where a causal model cannot see it, so there is no mask and no pad id to get wrong.
     padded = _join([row.tokens + array("I", [0]) * (width - len(row.tokens)) for row in rows]).view(len(rows), width)
     return {"input_ids": padded}, [range(r * width, (r + 1) * width) for r in range(len(rows))]
 
 
-def _as_tree(rows: list[_Row]) -> tuple[dict[str, object], Sequence[Sequence[int]]]:
+def _as_tree(rows: list[_Row]) -> tuple[dict[str, Tensor], Sequence[Sequence[int]]]:
     tokens = array("I")
     depths = []  # for each row, the positions of its own tokens
     paths: list[array[int]] = []
@@ -183,8 +201,7 @@ def _as_tree(rows: list[_Row]) -> tuple[dict[str, object], Sequence[Sequence[int
         own = np.arange(len(tokens), len(tokens) + len(depths[-1]), dtype="I")
         paths.append(inherited + array("I", own.tobytes()))
         tokens += row.tokens[len(inherited) :]
-    attend = attention.along_paths(list(map(len, depths)), paths)
-    return {"input_ids": _join([tokens])[None], "position_ids": _join(depths)[None], "attend": attend}, paths
+    return {"input_ids": _join([tokens])[None], "position_ids": _join(depths)[None]}, paths
 
 
 def _join(pieces: Sequence[Sequence[int] | np.ndarray]) -> Tensor:

@@ -15,10 +15,11 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from common import attention, lora, model_names, models, placement, ranks
+from common import attention, costs, lora, model_names, models, placement, ranks
 from common._interrupts import RunError
 from common.episodes import Episode, Turn, turns_of
 from common.logits import Prediction, TopK, token_logprobs, top_k
@@ -55,21 +56,32 @@ class Policy:
 
     def predict(self, batch: Batch) -> Prediction:
         """One forward pass: next-token distributions at the reply tokens. `common.logits` makes their logits later."""
-        if "attend" in batch.inputs and not self.packs_trees:  # packed as a tree, which this model cannot read
+        if batch.is_tree and not self.packs_trees:
             return self.predict_instead(batch, {turn: turn for turn in batch.turns})
-        hidden = self.body(batch.inputs).flatten(0, 1)[batch.positions]  # (reply tokens, width)
+        learns = isinstance(self, Student) and torch.is_grad_enabled()
+        with costs.phase("training" if learns else "scoring"):
+            hidden = self.body(batch.inputs).flatten(0, 1)  # (tokens, width)
+        if learns:
+            costs.tokens["trained"] += len(hidden)
         dtype = self.body.dtype
         head = self.model.get_output_embeddings()
         config = self.model.config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1)
-        rows = self.vocabulary if self.swap is None else len(self.swap)
+        # FSDP has gathered the embedding and the head. The student keeps them until its step, but a frozen model
+        # would hold them for good, so it gives them back and the prediction gets a copy of the head.
+        reshards = isinstance(self.body, FSDPModule) and not isinstance(self, Student)
+        weight = head.weight.to(dtype, copy=reshards)
+        bias = None if head.bias is None else head.bias.to(dtype, copy=reshards)
+        if reshards:
+            self.body.show_shards()
         return Prediction(
-            hidden.to(dtype),
-            head.weight.to(dtype)[:rows],
-            None if head.bias is None else head.bias[:rows].to(dtype),
+            hidden[batch.positions].to(dtype),
+            weight,
+            bias,
             self._cfg.temperature,
             scale=scale / getattr(config, "logits_scaling", 1),
             cap=getattr(config, "final_logit_softcapping", None),
+            vocabulary=self.vocabulary,
             columns=None if self.swap is None else self.swap[: self.vocabulary],
         )
 
@@ -89,6 +101,7 @@ class Policy:
         return token_logprobs(self.predict(batch), batch.targets if self.swap is None else self.swap[batch.targets])
 
     @torch.no_grad()
+    @costs.phase("scoring")
     def score(self, episodes: list[Episode], hints: list[str] | None = None) -> dict[Turn, Tensor]:
         """The log-probabilities of every turn's reply, without gradients, on the CPU of every rank.
 
@@ -126,6 +139,7 @@ class Policy:
         return [replace(batch, episodes=episodes or batch.episodes) for batch in batches]
 
     @torch.no_grad()
+    @costs.phase("scoring")
     def top_k(self, chosen: Mapping[Turn, Tensor], k: int) -> dict[Turn, TopK]:
         """The distributions at those reply tokens where `chosen[turn]` is 1, on the CPU of every rank."""
         turns = list(chosen)
@@ -213,8 +227,9 @@ class Student(Policy):
             # `token_mean` divides by this minibatch's reply tokens, and `episode_mean` by the mean number of episodes
             # in a minibatch. Otherwise long episodes, of which fewer fit, would each count for more.
             mean_episodes = sum(map(len, minibatches)) / len(minibatches)
-            batches = pack(minibatch, self._cfg.micro_batch_tokens, self.packs_trees, mean_episodes, skipped)
-            yield [replace(batch, episodes=episodes) for batch in batches]
+            with costs.phase("training"):  # the caller's loop over these batches too
+                batches = pack(minibatch, self._cfg.micro_batch_tokens, self.packs_trees, mean_episodes, skipped)
+                yield [replace(batch, episodes=episodes) for batch in batches]
 
     def new_and_old_logprobs(self, batch: Batch, prediction: Prediction | None = None) -> tuple[Tensor, Tensor]:
         """`logprobs`, and as constants those of the old policy. Until the first step, they are the same numbers.
@@ -237,6 +252,7 @@ class Student(Policy):
         for name, value in {"loss": loss, **metrics}.items():
             self._this_step[name] += value.item()
 
+    @costs.phase("optimizer")
     def step(self) -> None:
         """Clip the gradient and step. If the loss or the gradient is not finite on any rank, all ranks skip it."""
         if self._old.turns:
@@ -259,6 +275,29 @@ class Student(Policy):
                 raise RunError(f"{_MOST_SKIPS} steps in a row were not finite. Check the loss, or lower --lr.")
         self.optimizer.zero_grad()
         self._this_step.clear()
+
+    def take_gradient(self) -> dict[str, Tensor]:
+        """In place of `step`: the gradient so far, sharded as `parameters` are. Nothing is learnt or logged."""
+        gradient = {}
+        for name, weight in self.parameters.items():
+            gradient[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        self.optimizer.zero_grad()
+        self._this_step.clear()
+        return gradient
+
+    @torch.no_grad()
+    def score_moved(self, episodes: list[Episode], direction: dict[str, Tensor], distance: float) -> dict[Turn, Tensor]:
+        """`score` at `parameters` + distance * direction. A copy restores them, since subtracting would round."""
+        saved = {name: weight.clone() for name, weight in self.parameters.items()}
+        try:
+            self.body.show_shards()  # the move would outdate any gathered copies
+            for name, weight in self.parameters.items():
+                weight.add_(direction[name], alpha=distance)
+            return self.score(episodes)
+        finally:  # an interrupted run saves these weights
+            self.body.show_shards()
+            for name, weight in self.parameters.items():
+                weight.copy_(saved[name])
 
     def take_metrics(self) -> dict[str, Any]:
         """Means over the optimiser steps since the last call. This ends the update."""

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from common import models, ranks
+from common import costs, models, ranks
 from common._interrupts import RunError
 from common.chat import Chat
 from common.episodes import Episode, Turn, shared_length, turns_of
@@ -233,6 +233,7 @@ class _Reader:
             )
         return dict(zip(episode.turns, readings, strict=True))
 
+    @costs.phase("scoring")
     def score(self, readings: list[_Reading]) -> None:
         new: list[Any] = [reading for reading in readings if reading.scores is None]
         scores = self.scorer.score([Episode("", turns=new)]) if new else {}

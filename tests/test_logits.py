@@ -44,16 +44,16 @@ def test_sampled_kl_is_unbiased():
 @pytest.mark.parametrize("top_k", [None, 1, 5, 40])
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
 def test_chunks_give_the_values_and_gradients_of_full_logits(direction, top_k, monkeypatch):
-    monkeypatch.setitem(logits.CHUNK_LOGITS, "cpu", 3 * 40)
+    monkeypatch.setitem(logits.CHUNK_LOGITS, "cpu", 4 * 48)
     torch.manual_seed(0)
-    teacher = Prediction(torch.randn(11, 4), torch.randn(40, 4), temperature=0.7)
-    leaves = [torch.randn(shape, requires_grad=True) for shape in [(11, 6), (40, 6), (40,)]]
+    teacher = Prediction(torch.randn(11, 4), torch.randn(42, 4), temperature=0.7, vocabulary=40)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(11, 6), (48, 6), (48,)]]
     targets = torch.randint(40, (11,))
-    student = Prediction(*leaves, temperature=0.7)
+    student = Prediction(*leaves, temperature=0.7, vocabulary=40)
     ours = token_kl(teacher, student, direction, top_k) + token_logprobs(student, targets)
 
-    q = ((teacher.hidden @ teacher.weight.T).double() / 0.7).softmax(1)
-    p = ((leaves[0] @ leaves[1].T + leaves[2]).double() / 0.7).softmax(1)
+    q = ((teacher.hidden @ teacher.weight.T)[:, :40].double() / 0.7).softmax(1)
+    p = ((leaves[0] @ leaves[1].T + leaves[2])[:, :40].double() / 0.7).softmax(1)
     naive = p[range(11), targets].log()
     if top_k in (1, 5):
         order = q.argsort(1, descending=True)
@@ -62,6 +62,23 @@ def test_chunks_give_the_values_and_gradients_of_full_logits(direction, top_k, m
     naive = naive + (q * (q / p).log() if direction == "forward" else p * (p / q).log()).sum(1)
     torch.testing.assert_close(ours, naive.float(), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), leaves) for x in (ours, naive)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("chunk_tokens", [2, 600])
+def test_in_bf16_the_heads_gradient_is_as_exact_from_many_chunks_as_from_one(chunk_tokens, monkeypatch):
+    monkeypatch.setattr(logits, "CHUNK_TOKENS", chunk_tokens)
+    monkeypatch.setattr(logits, "_HEAD_ROWS", 20)
+    torch.manual_seed(0)
+    hidden, weight, bias = torch.randn(600, 8) + 1, torch.randn(48, 8) / 8, torch.randn(48) / 8
+    leaves = [x.bfloat16().requires_grad_() for x in (hidden, weight, bias)]
+    targets = torch.randint(4, (600,))
+    ours = torch.autograd.grad(token_logprobs(Prediction(*leaves, vocabulary=41), targets).sum(), leaves)
+
+    hidden, weight, bias = (x.detach().double().requires_grad_() for x in leaves)
+    naive = (hidden @ weight.T + bias)[:, :41].log_softmax(1)[range(600), targets].sum()
+    for found, exact in zip(ours, torch.autograd.grad(naive, [hidden, weight, bias]), strict=True):
+        assert (found - exact).norm() < 2**-8 * exact.norm()  # what one rounding to bf16 may cost
+    assert not ours[1][41:].any()
 
 
 def test_nothing_of_size_tokens_by_vocabulary_is_made_or_kept(monkeypatch):

@@ -5,11 +5,11 @@ import weakref
 import pytest
 import torch
 from pytest import approx
-from support import END, make_tokenizer, naive_logprobs, plain_model, random_episodes, relative_error
+from support import END, VOCABULARY, make_tokenizer, naive_logprobs, plain_model, random_episodes, relative_error
 
 from common import attention, models
 from common.episodes import Episode, Turn, turns_of
-from common.logits import token_kl, token_logprobs
+from common.logits import token_divergence, token_kl, token_logprobs
 from common.packing import pack, split_minibatches
 from common.policy import Policy, Student
 from common.run import export
@@ -69,6 +69,30 @@ def test_stop_tokens_are_trained_and_the_head_sees_only_replies(student):
         (batch,) = pack(episodes, 10_000, tree)
         assert sorted(batch.targets.tolist()) == [7, 7, 8, END, END]
         assert len(Policy(student, Settings()).predict(batch).hidden) == 5
+
+
+def test_the_head_is_multiplied_with_its_padding_which_gets_no_probability(student):
+    (batch,) = pack(random_episodes(0), 1000, tree=True)
+    prediction = Policy(student, Settings()).predict(batch)
+    assert len(prediction.weight) == 288
+    total = token_divergence(prediction, prediction, lambda _, logprobs: logprobs[:, :VOCABULARY].exp().sum(1))
+    torch.testing.assert_close(total, torch.ones_like(total))
+
+
+def test_one_attention_mask_serves_all_layers_and_is_freed_after_the_pass(student, monkeypatch):
+    ours, masks, make = Student(Settings(student)), [], attention._mask
+
+    def recorded(*arguments):
+        mask = make(*arguments)
+        masks.append(weakref.ref(mask))
+        return mask
+
+    monkeypatch.setattr(attention, "_mask", recorded)
+    (batch,) = pack(random_episodes(0), 1000, tree=True)
+    loss = ours.logprobs(batch).sum()
+    assert len(masks) == 1 and masks[0]() is not None
+    ours.backward(loss)
+    assert len(masks) == 1 and masks[0]() is None
 
 
 def test_heads_of_different_lengths_can_teach_each_other(student, teacher):
