@@ -26,6 +26,7 @@ _T = TypeVar("_T")
 Job = Generator[Future[Any], Any, _T]
 
 _PATIENCE = 0.25  # a CPU waits for the environment for at most this share of the sampler's last step
+_IDLE = 0.01  # seconds between steps of a sampler without work: a rank that shares its engine may bring some
 _BAR_AFTER = 30  # seconds. Only a long batch, such as an evaluation, gets a progress bar of its own
 
 
@@ -74,10 +75,11 @@ def run_jobs(jobs: Sequence[Callable[[int], Job[_T]]], slots: int, sampler: Samp
             bar.update(len(results) - bar.n)
             started = time.monotonic()
             if not sampler.step() and not (waiting and free):
-                wait([running.waits_for for running in live.values()], 1, FIRST_COMPLETED)
+                wait([running.waits_for for running in live.values()], _IDLE, FIRST_COMPLETED)
             elif ranks.DEVICE.type == "cpu":  # workers need these cores, and a quick answer joins the next step
                 advance()
                 pool.wait(_PATIENCE * (time.monotonic() - started))
+    sampler.serve_others()
     _interrupts.check()
     if ranks.SIZE > 1:
         for rank, packed in enumerate(ranks.gather(_packed(results))):

@@ -40,12 +40,13 @@ def abort(status: int) -> NoReturn:
     os._exit(status)
 
 
-def gather(value: _T) -> list[_T]:
-    """Every rank's value, in rank order, on every rank. All ranks must call it."""
-    if SIZE == 1:
+def gather(value: _T, group: dist.ProcessGroup | None = None) -> list[_T]:
+    """Every rank's value, in rank order, on every rank. All ranks must call it, or all of the `group`."""
+    size = group.size() if group else SIZE
+    if size == 1:
         return [value]
-    values: list[Any] = [None] * SIZE
-    dist.all_gather_object(values, value)
+    values: list[Any] = [None] * size
+    dist.all_gather_object(values, value, group)
     return values
 
 

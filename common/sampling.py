@@ -41,6 +41,9 @@ class Sampler(Protocol):
     def release(self, episode: int) -> None:
         """The episode is over."""
 
+    def serve_others(self) -> None:
+        """This rank has no more requests. Keep stepping an engine that it shares, until all its ranks say so."""
+
     def sleep(self) -> None:
         """Give the device's memory back to the trainer."""
 
@@ -140,6 +143,9 @@ class TransformersSampler:
 
     def release(self, episode: int) -> None:
         self._caches.pop(episode, None)
+
+    def serve_others(self) -> None:
+        pass
 
     def sleep(self) -> None:
         self._caches = {}

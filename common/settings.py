@@ -85,8 +85,7 @@ class Settings:
 
     def without_effect(self) -> dict[str, str]:
         """The settings that do nothing beside the others, each with the reason. As flags, they are refused."""
-        of_vllm = ("vllm_memory", "tensor_parallel") if self.engine == "transformers" else ()
-        return dict.fromkeys(of_vllm, "the engine is transformers.")
+        return {"vllm_memory": "the engine is transformers."} if self.engine == "transformers" else {}
 
     def at_least(self, minimum: float, *names: str) -> None:
         """Refuse any of the named settings that is a number below `minimum`."""

@@ -39,7 +39,7 @@ def gpu_count():
 
 def need_vllm():
     if not importlib.util.find_spec("vllm"):
-        pytest.skip("needs vLLM: see docs/testing.md")
+        pytest.skip("needs vLLM: see CONTRIBUTING.md")
 
 
 def check_a_run(settings, tmp_path, ranks, env, tolerance, more=()):
