@@ -1,16 +1,20 @@
 """Loading Hugging Face causal chat models and their tokenizers."""
 
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from jinja2 import TemplateError
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers.core_model_loading import WeightConverter
 from transformers.utils import logging
 
 from common import ranks
@@ -65,7 +69,7 @@ def load_chat(name: str, cfg: Settings) -> Chat:
 
 
 def load_model(name: str, dtype: torch.dtype | str = "auto", kind: Any = AutoModelForCausalLM) -> PreTrainedModel:
-    """On the CPU. In the dtype it was saved in, the weights are mapped from the file, which all ranks then share."""
+    """Whole, on the CPU. What every rank loads goes through `map_model` instead."""
     logging.disable_progress_bar()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and packed batches have many
     quantised = f"{name} is quantised, and cannot be trained or score replies. Use its unquantised version."
@@ -81,10 +85,48 @@ def load_model(name: str, dtype: torch.dtype | str = "auto", kind: Any = AutoMod
     return model.requires_grad_(False)
 
 
+def map_model(name: str) -> PreTrainedModel:
+    """A model that takes no host memory: its weights are mapped from its files. Get each one's values from `read`.
+
+    A file has a matrix for each expert, and transformers stacks them as it loads, which would give every rank its own
+    copy of nearly the whole model. So the stacking is put off until `read`, and until then the experts are NaN.
+    """
+    convert = WeightConverter.convert
+    readers: dict[str, Callable[[], Tensor]] = {}
+
+    def put_off(converter: WeightConverter, first_name: str, **options: Any) -> dict[str, Tensor]:
+        if ".experts." not in first_name or options["hf_quantizer"]:
+            return convert(converter, first_name, **options)
+        mapped = converter.materialize_tensors()
+        options["model"] = weakref.proxy(options["model"])  # or a cycle would keep the model's memory from being freed
+
+        def stack(device: torch.device) -> dict[str, Tensor]:
+            converter.collected_tensors = {key: [part.to(device) for part in parts] for key, parts in mapped.items()}
+            return convert(converter, first_name, **options)
+
+        placeholders = {}
+        for target, empty in stack(torch.device("meta")).items():
+            placeholders[target] = torch.tensor(torch.nan, dtype=empty.dtype).expand(empty.shape)
+            readers[target] = partial(lambda target: stack(ranks.DEVICE)[target], target)
+        return placeholders
+
+    with patch.object(WeightConverter, "convert", put_off):
+        model = load_model(name)
+    for target, reader in readers.items():
+        vars(model.get_parameter(target))["reader"] = reader
+    return model
+
+
+def read(weight: Tensor) -> Tensor:
+    """The values of a parameter of `map_model`. Read each only once."""
+    reader = vars(weight).pop("reader", None)
+    return reader() if reader else weight.data
+
+
 def stored_weights(name: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """For a sampler: a model's weights on the device, one at a time."""
-    for weight_name, weight in load_model(name).named_parameters():
-        yield weight_name, rounded(weight_name, weight.data, dtype)
+    for weight_name, weight in map_model(name).named_parameters():
+        yield weight_name, rounded(weight_name, read(weight), dtype)
 
 
 def rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -126,7 +168,7 @@ def shared_vocabulary(teacher: str, student: str) -> int | None:
 def _loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         fix = "Give a hub id that you can reach, a model's folder, a run folder, or a short name such as Qwen2.5-7B."
         raise UsageError(f"Cannot load the model {name}: {cause}\n{fix}") from None

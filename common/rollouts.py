@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 
 from torch import Tensor
 
+from common import costs
 from common._env_errors import ErrorCount, rank_raised_last
 from common._interrupts import RunError
 from common._scheduler import Job, run_jobs
@@ -105,7 +106,7 @@ class Player:
                     break
                 if temperature is not None:
                     seed = self._seed(name, len(episode.turns))
-                    reply, logprobs = yield self.sampler.submit(slot, prompt, temperature, seed)
+                    reply, logprobs = yield from self._sample(prompt, temperature, seed, slot)
                     episode.turns.append(self._turn(prompt, reply, logprobs))
                 else:
                     text = yield self.pool.call(slot, "expert_reply")
@@ -142,6 +143,11 @@ class Player:
     def _chat_of(self, task: str) -> Chat:
         return self.chat.with_tools(as_schemas(self.pool.env.task_tools(task)))
 
+    def _sample(self, prompt: list[int], temperature: float, seed: int, slot: int) -> Job[Reply]:
+        reply, logprobs = yield self.sampler.submit(slot, prompt, temperature, seed)
+        costs.tokens["sampled"] += len(reply)
+        return reply, logprobs
+
     def _turn(self, prompt: list[int], reply: list[int], logprobs: list[float]) -> Turn:
         return Turn(prompt, reply, logprobs, self.chat.decode(reply), cut_off=reply[-1] not in self.chat.stop_ids)
 
@@ -149,7 +155,7 @@ class Player:
         return random.Random(f"{self.cfg.seed}/{name}/{turn}").getrandbits(63)
 
     def _run(self, jobs: list[Callable[[int], Job[_T]]], samples: bool = True) -> list[_T]:
-        with self.awake() if samples and jobs else nullcontext():
+        with self.awake() if samples and jobs else nullcontext(), costs.phase("rollouts"):
             results = run_jobs(jobs, self.cfg.parallel_episodes, self.sampler, self.pool)
         self.env_errors = self._errors.share()
         return results
@@ -160,13 +166,15 @@ class Player:
         if self._awake:
             yield
             return
-        self.sampler.wake(self.weights())
+        with costs.phase("weights"):
+            self.sampler.wake(self.weights())
         self._awake = True
         try:
             yield
         finally:
             self._awake = False
-        self.sampler.sleep()
+        with costs.phase("weights"):
+            self.sampler.sleep()
 
     # Plain distillation and GRPO need nothing below this line
 
@@ -267,10 +275,6 @@ class Player:
         The caller writes the turn's observation. A dialogue that has no room for a reply ends instead.
         Samples depend on `key` and the dialogue's index, or on its own key alone if each has one.
         """
-
-        def sample(prompt: list[int], name: str, slot: int) -> Job[Reply]:
-            return (yield self.sampler.submit(slot, prompt, temperature, self._seed(name, 0)))
-
         prompts: dict[Episode, list[int]] = {}
         jobs: list[Callable[[int], Job[Reply]]] = []
         for index, dialogue in enumerate(dialogues):
@@ -281,7 +285,8 @@ class Player:
                 dialogue.ending = "context_limit"
                 continue
             prompts[dialogue] = prompt
-            jobs.append(partial(sample, prompt, key[index] if isinstance(key, list) else f"{key}/{index}"))
+            name = key[index] if isinstance(key, list) else f"{key}/{index}"
+            jobs.append(partial(self._sample, prompt, temperature, self._seed(name, 0)))
         for (dialogue, prompt), (reply, logprobs) in zip(prompts.items(), self._run(jobs), strict=True):
             dialogue.turns.append(self._turn(prompt, reply, logprobs))
 

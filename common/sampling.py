@@ -26,6 +26,8 @@ _ON_MKL = ranks.DEVICE.type == "cpu" and torch.backends.mkl.is_available() and t
 class Sampler(Protocol):
     """Requests come and go at any time, and each `step` advances all that are open. There is no top-k or top-p."""
 
+    stop_ids: list[int]  # a reply ends with any of these
+
     def wake(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take new weights, and forget all that was computed with the old ones."""
 
@@ -78,8 +80,8 @@ class TransformersSampler:
     def __init__(self, cfg: Settings, vocabulary: int, stop_ids: list[int]) -> None:
         self._cfg = cfg
         self._vocabulary = vocabulary
-        self._stop_ids = stop_ids
-        self._model = models.load_model(cfg.student)
+        self.stop_ids = stop_ids
+        self._model = models.map_model(cfg.student)  # `wake` brings the weights
         for buffer in self._model.buffers():
             buffer.data = buffer.data.to(ranks.DEVICE)
         self._wide_layers: list[nn.Linear] = []
@@ -136,7 +138,7 @@ class TransformersSampler:
             request.cache.tokens += request.tokens[len(request.cache.tokens) :]
             request.tokens.append(token)
             request.logprobs.append(logprob)
-            if token in self._stop_ids or len(request.logprobs) == self._cfg.max_new_tokens:
+            if token in self.stop_ids or len(request.logprobs) == self._cfg.max_new_tokens:
                 request.future.set_result((request.tokens[-len(request.logprobs) :], request.logprobs))
         self._requests = [request for request in self._requests if not request.future.done()]
         return True

@@ -52,6 +52,7 @@ class VllmSampler:
 
         with torch.device("meta"):  # the trainer's model, without its weights
             self._model = AutoModelForCausalLM.from_config(config)
+        self.stop_ids = stop_ids
         self._vocabulary = vocabulary
         self._head_rows = config.get_text_config().vocab_size
         self._llm = LLM(
@@ -76,7 +77,6 @@ class VllmSampler:
         self._parameters = partial(
             SamplingParams,
             max_tokens=cfg.max_new_tokens,
-            stop_token_ids=stop_ids,
             ignore_eos=True,  # stop at `stop_ids` alone, as the other sampler does
             logprobs=0,
             detokenize=False,
@@ -126,7 +126,7 @@ class VllmSampler:
         self._submitted = []
         for requests, _ in news:
             for name, prompt, temperature, seed in requests:
-                parameters = self._parameters(temperature=temperature, seed=seed)
+                parameters = self._parameters(temperature=temperature, seed=seed, stop_token_ids=self.stop_ids)
                 self._llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, parameters)
         return all(done for _, done in news)
 

@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import (
     CHATML,
     END,
@@ -178,7 +179,7 @@ def test_a_teacher_with_appended_tokens_is_renormalised_over_the_students(studen
     larger = make_model(tmp_path, seed=1, tokenizer=with_think_tokens(CHATML))
     assert models.shared_vocabulary(larger, student) == VOCABULARY and not models.shared_vocabulary(student, larger)
     teacher, episodes = Policy(larger, Settings(student)), random_episodes(0)
-    assert len(teacher.predict(teacher.batches(turns_of(episodes))[0]).weight) == VOCABULARY
+    assert teacher.predict(teacher.batches(turns_of(episodes))[0]).vocabulary == VOCABULARY
     for turn, logprobs in teacher.score(episodes).items():
         torch.testing.assert_close(logprobs, naive_logprobs(plain_model(larger), turn), atol=3e-5, rtol=0)
 
@@ -266,6 +267,25 @@ def test_an_architecture_trains_and_its_saved_model_is_the_trained_one(kind, lor
             torch.testing.assert_close(logprobs, torch.tensor(turn.logprobs), atol=2e-4, rtol=0)
             torch.testing.assert_close(logprobs, naive_logprobs(after, turn, 0.6), atol=2e-4, rtol=0)
             assert (logprobs - naive_logprobs(before, turn, 0.6)).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_experts_are_stacked_only_when_they_are_read(kind, tmp_path):
+    folder = make_model(tmp_path, kind, **ARCHITECTURES[kind])
+    expected = dict(plain_model(folder).named_parameters())
+    unread = [name for name, weight in models.map_model(folder).named_parameters() if weight.isnan().all()]
+    assert unread == [name for name in expected if ".experts." in name] != []
+    for weights in (models.stored_weights(folder, torch.float32), Student(Settings(folder)).weights()):
+        torch.testing.assert_close(dict(weights), expected, rtol=0, atol=0)
+
+
+def test_experts_that_do_not_fit_together_are_refused_at_once(tmp_path):
+    folder = make_model(tmp_path, "qwen3_moe", **ARCHITECTURES["qwen3_moe"])
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.layers.1.mlp.experts.2.up_proj.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match="Cannot load the model"):
+        models.map_model(folder)
 
 
 def test_longrope_is_refused_beyond_its_short_context(tmp_path):

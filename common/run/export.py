@@ -24,7 +24,7 @@ def save_model(student: Student, cfg: Settings, path: Path) -> None:
     dtype = torch.float32 if cfg.lora_rank else models.compute_dtype(cfg)  # bf16 would round a young adapter away
     weights = {name: weight.cpu() for name, weight in student.weights(dtype) if ranks.RANK == 0}
     if ranks.RANK == 0:
-        plain = models.load_model(cfg.student)
+        plain = models.map_model(cfg.student)
         for name, weight in plain.named_parameters():
             weight.data = weights[name]
         stop_ids = models.load_chat(cfg.student, cfg).stop_ids
