@@ -1,11 +1,13 @@
 """Putting a model on the devices with FSDP2, and checking there that our shortcuts give the model's own numbers."""
 
 import math
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -18,29 +20,29 @@ from envs import UsageError
 if TYPE_CHECKING:
     from common.policy import Policy
 
-_REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
+REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
 
 
 class Body(nn.Module):
     """FSDP's root: a causal model whose forward pass stops before the head."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, sharding: str = "all") -> None:
         """Move and shard a layer at a time, so that neither the host nor a device holds a whole fp32 copy."""
         super().__init__()
         self.model = model
         self.dtype = dtype  # of the arithmetic
         names = {weight: name.replace(".base_layer.", ".") for name, weight in model.named_parameters()}
         is_trained = any(weight.requires_grad for weight in names)
-        is_large = sum(weight.numel() for weight in names) > _REPLICATE_UP_TO
+        is_large = sum(weight.numel() for weight in names) > REPLICATE_UP_TO
         mesh = None
         if ranks.SIZE > 1 and (is_trained or is_large):
-            mesh = init_device_mesh(ranks.DEVICE.type, (ranks.SIZE,))
+            mesh = _mesh(sharding, dist.group.WORLD)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
         for module in [*reversed(layers), self]:
             for weight in module.parameters():
                 if weight in names:  # or it has been moved already
-                    data = models.rounded(names.pop(weight), weight.data, dtype)
+                    data = models.rounded(names.pop(weight), models.read(weight), dtype)
                     # Trained weights are fp32: bf16 would round a step of 1e-6 away.
                     weight.data = data.float() if weight.requires_grad else data
             if mesh is not None:
@@ -67,6 +69,22 @@ class Body(nn.Module):
         """After a pass, the root's parameters are gathered copies. Drop those, so that they are the shards again."""
         if isinstance(self, FSDPModule):
             self.reshard()
+
+
+@cache
+def _mesh(sharding: str, world: object) -> DeviceMesh:
+    """One for all models of a `world` of processes, since each mesh's connections take GPU memory.
+
+    With two dimensions, FSDP shards within each node, and only gradients pass between the nodes (HSDP).
+    """
+    by_node = sharding == "node" and ranks.SIZE > ranks.LOCAL_SIZE
+    if not by_node or len(set(ranks.gather(ranks.LOCAL_SIZE))) > 1:  # nodes of unequal size cannot replicate
+        return init_device_mesh(ranks.DEVICE.type, (ranks.SIZE,))
+    shape = (ranks.SIZE // ranks.LOCAL_SIZE, ranks.LOCAL_SIZE)
+    mesh = init_device_mesh(ranks.DEVICE.type, shape, mesh_dim_names=("replicate", "shard"))
+    for group in mesh.get_all_groups():
+        group.set_timeout(ranks.PATIENCE)
+    return mesh
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ def every_loss(student, teacher, lengths, **changes):
                 loss = gats.grpo_loss(ratio, advantage, 0.2) + 0.5 * gats.opd_loss(ratio, log_ratio)
                 ours.backward(batch.episode_mean(loss), retain_graph=True)
                 ours.backward(batch.token_mean(token_kl(theirs.predict(batch), prediction, "forward", 8)))
+            assert len({type(weight) for weight in theirs.model.parameters()}) == 1  # a teacher keeps nothing gathered
             ours.step()
     return steps[0], ours.take_metrics()
 
@@ -99,7 +100,7 @@ def scenarios(student, teacher, speller, folder, micro_batch_tokens):
         "bf16": every_loss(student, teacher, [1, 3, 20, 50], precision="bf16", **size),
         "bf16 lora": every_loss(student, teacher, [1, 3, 20, 50], precision="bf16", lora_rank=2, **size),
     }
-    with patch("common.placement._REPLICATE_UP_TO", 0):
+    with patch("common.placement.REPLICATE_UP_TO", 0):
         results["sharded teacher"] = every_loss(student, teacher, [20], **size)
         results["opd"] = plain_distillation(student, teacher, folder / "opd", **size, **evaluation)
         as_at_7b = {"precision": "bf16", "lora_rank": 2, "reference_weight": 1.0, **size}

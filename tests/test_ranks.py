@@ -5,11 +5,14 @@ import os
 import re
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
+import nodes_job
 import pytest
 import ranks_job
 import torch
 import yaml
+from forks import Job
 from pytest import approx
 from support import ROOT, flags, launch, lines, make_model, relative_error
 from torch.distributed.run import parse_args
@@ -19,6 +22,7 @@ import opd_evolver
 import ovcsd
 import pi_selection
 from baselines import grpo, mem_evolve, reasoning_bank, sdar, sft, skill0
+from common import ranks
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +111,76 @@ def test_two_ranks_continue_to_the_same_weights(two_ranks, prefix):
         (two_ranks / (prefix + name) / "model/model.safetensors").read_bytes() for name in ("straight", "resumed")
     )
     assert straight == resumed
+
+
+# Several nodes, all on loopback
+
+
+@pytest.fixture(scope="module")
+def nodes(student, teacher, tmp_path_factory):
+    """The folder of two nodes with two ranks each, their results by rank, and those of one rank alone."""
+    folder = tmp_path_factory.mktemp("nodes")
+    before = "import os; os.environ['LOCAL_WORLD_SIZE'] = '2'; del os.environ['GLOO_SOCKET_IFNAME']"
+    job = Job("nodes_job", {"student": student, "teacher": teacher, "folder": folder}, 4, before)
+    try:
+        alone = nodes_job.scenarios(student, teacher, tmp_path_factory.mktemp("alone"))
+    finally:
+        job.wait()
+    return folder, [torch.load(folder / f"rank{rank}.pt") for rank in range(4)], alone
+
+
+def test_each_node_holds_all_weights_if_it_is_asked_to(nodes):
+    _, by_rank, _ = nodes
+    assert [result["rows"] for result in by_rank] == [{"node": 288 // 2, "all": 288 // 4}] * 4
+
+
+@pytest.mark.parametrize("scenario", ["full", "lora"])
+def test_replicated_nodes_have_the_gradient_of_one_rank(nodes, scenario):
+    _, by_rank, alone = nodes
+    for gradient, metrics in (result[scenario] for result in by_rank):
+        assert relative_error(gradient, alone[scenario][0]) < 1e-5
+        assert metrics == approx(alone[scenario][1], rel=1e-5)
+
+
+def test_a_run_and_its_moving_average_resume_on_any_layout(nodes, student):
+    folder, by_rank, alone = nodes
+    expected = torch.stack(alone["steps"])
+    for result in by_rank:
+        assert relative_error(torch.stack(result["steps"]), expected) < 1e-4
+        assert result["episodes"] == alone["episodes"]
+    on_one_rank = torch.stack(nodes_job.with_an_average(student, folder / "copy", 3))
+    assert relative_error(on_one_rank, expected[-len(on_one_rank) :]) < 1e-4
+
+
+def test_nodes_find_their_interface(nodes):
+    _, by_rank, _ = nodes
+    assert {result["interface"] for result in by_rank} == {os.environ["GLOO_SOCKET_IFNAME"]}
+
+
+@pytest.mark.parametrize(
+    ("rank", "addresses", "interface"),
+    [
+        (0, ["127.0.0.1", "127.0.0.1"], "lo"),
+        (0, ["127.0.0.1", "192.0.2.9"], "ib0"),  # the master's own name means loopback, as on Debian
+        (0, ["198.51.100.1", "192.0.2.9"], "eth0"),
+        (1, ["127.0.0.1", "192.0.2.1"], "ib0"),
+    ],
+)
+def test_the_interface_is_loopback_only_if_all_ranks_are_on_one_machine(monkeypatch, rank, addresses, interface):
+    own = {"lo": "127.0.0.1", "eth0": "198.51.100.1", "ib0": "192.0.2.1"}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {name: [SimpleNamespace(address=own[name])] for name in own})
+    monkeypatch.setattr(ranks, "_route_to", {"192.0.2.9": own["ib0"]}.get)
+    monkeypatch.setattr(ranks, "RANK", rank)
+    assert ranks._interface_towards(addresses) == interface
+
+
+def test_an_interface_that_does_not_work_is_named_with_the_fix(settings):
+    before = "import os; os.environ.update(LOCAL_WORLD_SIZE='1', GLOO_SOCKET_IFNAME='missing0')"
+    output = Job("gats", settings, 2, before).wait(2)
+    assert "over missing0" in output and "set GLOO_SOCKET_IFNAME" in output and "Traceback" not in output
+
+
+# Under torchrun
 
 
 def test_an_error_on_one_rank_ends_the_run_with_its_traceback(settings, tmp_path):
