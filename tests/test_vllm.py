@@ -18,16 +18,18 @@ import pytest
 import torch
 from forks import free_port, wait_until
 from support import ROOT, SMALL, VOCABULARY, flags, launch, lines, make_model, plain_model
-from transformers import ViTConfig
+from transformers import Qwen3MoeConfig, ViTConfig
 
 from baselines import grpo, opd
 from common.settings import Settings
-from common.vllm_sampler import _CPU_OPTIONS, VllmSampler, _worth_showing
+from common.vllm_sampler import _CPU_OPTIONS, VllmSampler, _worth_showing, check_tensor_parallel, tensor_parallel_sizes
 from envs import UsageError
 
 ON_CPU = {"VLLM_TARGET_DEVICE": "cpu", "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/vllm_cpu")])}
 ON_CPU["VLLM_LOGGING_LEVEL"] = "WARNING"  # the job imports vLLM before the sampler does
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"]}
+EXPERTS = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+EXPERTS |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 @cache
@@ -42,36 +44,55 @@ def need_vllm():
         pytest.skip("needs vLLM: see CONTRIBUTING.md")
 
 
-def check_a_run(settings, tmp_path, ranks, env, tolerance, more=()):
+def a_run(folder, teacher, model=None, **changes):
     """Steps are large and all prompts share a long beginning, so stale weights or prefixes would open a wide gap."""
-    if settings["engine"] == "vllm":
-        need_vllm()
-    student = Path(make_model(tmp_path / "student", tie_word_embeddings=ranks == 2))
-    (student / "generation_config.json").write_text(
-        json.dumps({"do_sample": True, "top_k": 1, "repetition_penalty": 2.0})
-    )
-    settings |= {"student": student, "updates": 3, "lr": 5e-3, "temperature": 0.6, "eval_every": 1, "eval_tasks": 3}
-    output = launch([ROOT / "tests/vllm_job.py", *more, *flags(**settings)], ranks, env=env)
-    assert "Traceback" not in output and "CUDA Error" not in output
+    student = make_model(folder / "student", **model or {})
+    sampling = {"do_sample": True, "top_k": 1, "repetition_penalty": 2.0}
+    Path(student, "generation_config.json").write_text(json.dumps(sampling))
+    settings = SMALL | {"student": student, "teacher": teacher, "teacher_score": 1.0, "out": folder / "run"}
+    return settings | {"engine": "vllm", "updates": 3, "lr": 5e-3, "eval_every": 1, "eval_tasks": 3} | changes
 
-    metrics = lines(Path(settings["out"], "metrics.jsonl"))
-    assert len(metrics) == 3 and all(
-        line["gradient_norm"] > 0 and 0 < line["logprob_gap"] < tolerance for line in metrics
-    )
-    first, again, other = json.loads(Path(settings["out"], "samples.json").read_text())
+
+def launch_runs(runs, ranks, env, *more, status=0):
+    if runs[0]["engine"] == "vllm":
+        need_vllm()
+    arguments = json.dumps([flags(**settings) for settings in runs])
+    return launch([ROOT / "tests/vllm_job.py", arguments, *more], ranks, env=env, status=status)
+
+
+def check_run(settings, output, tolerance=1e-3):
+    assert "Traceback" not in output and "CUDA Error" not in output
+    metrics = lines(settings["out"] / "metrics.jsonl")
+    assert len(metrics) >= 3
+    assert all(line["gradient_norm"] > 0 and 0 < line["logprob_gap"] < tolerance for line in metrics)
+    first, again, other, _ = json.loads((settings["out"] / "samples.json").read_text())
     assert len({str(episode) for episode in first}) == 8 and first != other
     assert first == again or settings["precision"] == "bf16"
     assert max(token for episode in first + other for reply in episode for token in reply) < VOCABULARY
-    return output
 
 
 @pytest.fixture(scope="module")
 def folder(teacher, tmp_path_factory):
     """What one process without torchrun leaves, after a checked run and an engine for each other model."""
     folder = tmp_path_factory.mktemp("vllm")
-    settings = SMALL | {"teacher": teacher, "teacher_score": 1.0, "out": folder / "run", "engine": "vllm"}
-    (folder / "output.txt").write_text(check_a_run(settings, folder, 0, ON_CPU, 1e-3, [f"--more={folder}"]))
+    settings = a_run(folder, teacher)
+    output = launch_runs([settings], 0, ON_CPU | {"VLLM_LOGGING_LEVEL": "ERROR"}, folder)
+    check_run(settings, output)
     return folder
+
+
+@pytest.fixture(scope="module")
+def two_ranks(teacher, tmp_path_factory):
+    """The settings of three runs by name, and what the ranks printed. A signal to one rank stops the last run."""
+    experts = {"model": EXPERTS, "env": ROOT / "tests/jittery.py", "parallel_episodes": 3}
+    changes = {
+        "an engine each": experts,
+        "one engine": experts | {"tensor_parallel": 2},
+        "stopped": {"model": {"tie_word_embeddings": True}, "tensor_parallel": 2, "lora_rank": 3, "updates": 5},
+    }
+    runs = {name: a_run(tmp_path_factory.mktemp("two"), teacher, **changes[name]) for name in changes}
+    output = launch_runs(list(runs.values()), 2, ON_CPU, status=1)
+    return runs, output.partition("Stopped.")[0]  # torchrun then reports the status with a traceback
 
 
 @pytest.mark.vllm
@@ -82,10 +103,50 @@ def test_torch_is_the_one_that_vllm_pins():
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(("ranks", "lora_rank"), [(1, 3), (2, 0), (2, 3)])
-def test_vllm_on_the_cpu_plays_the_trainers_policy(settings, tmp_path, ranks, lora_rank):
-    output = check_a_run(settings | {"engine": "vllm", "lora_rank": lora_rank}, tmp_path, ranks, ON_CPU, 1e-3)
-    assert "Failed to load" not in output  # with two ranks, the head is tied
+def test_one_rank_under_torchrun_plays_the_trainers_policy(teacher, tmp_path):
+    settings = a_run(tmp_path, teacher, lora_rank=3)
+    check_run(settings, launch_runs([settings], 1, ON_CPU))
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("name", ["an engine each", "one engine", "stopped"])
+def test_two_ranks_play_the_trainers_policy(two_ranks, name):
+    runs, output = two_ranks
+    check_run(runs[name], output)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("file", ["samples.json", "episodes.jsonl", "evaluations.jsonl"])
+def test_sharing_an_engine_changes_no_sample_whatever_the_environments_pace(two_ranks, file):
+    runs, _ = two_ranks
+    apart, shared = ((runs[name]["out"] / file).read_text() for name in ("an engine each", "one engine"))
+    assert apart == shared != ""
+
+
+@pytest.mark.vllm
+def test_a_signal_to_one_rank_of_an_engine_stops_both_with_a_checkpoint(two_ranks):
+    runs, _ = two_ranks
+    assert json.loads((runs["stopped"]["out"] / "checkpoint/state.json").read_text())["update"] == 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "ranks_a_node", "sizes"),
+    [
+        ({}, 8, [1, 2, 4, 8]),  # Qwen3-30B-A3B, whose 4 key heads are repeated on 8 ranks
+        ({}, 6, [1, 2]),
+        ({"num_attention_heads": 28}, 8, [1, 2, 4]),
+        ({"num_attention_heads": 24, "num_key_value_heads": 6}, 24, [1, 2]),
+        ({"moe_intermediate_size": 770}, 8, [1, 2]),
+    ],
+)
+def test_an_engine_is_shared_only_as_its_model_divides(changes, ranks_a_node, sizes):
+    config = Qwen3MoeConfig(**{"num_attention_heads": 32, "num_key_value_heads": 4} | changes)
+    assert tensor_parallel_sizes(config, ranks_a_node) == sizes
+    check_tensor_parallel(Settings(engine="vllm", tensor_parallel=sizes[-1]), config, ranks_a_node)
+    with pytest.raises(UsageError, match=f"--tensor_parallel {2 * sizes[-1]} .* Use 1 or 2"):
+        check_tensor_parallel(Settings(engine="vllm", tensor_parallel=2 * sizes[-1]), config, ranks_a_node)
+    with pytest.raises(UsageError, match="--tensor_parallel 2 needs vLLM"):
+        check_tensor_parallel(Settings(engine="transformers", tensor_parallel=2), config, ranks_a_node)
 
 
 @pytest.mark.vllm
@@ -101,16 +162,16 @@ def test_vllm_loads_the_shipped_model(folder):
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_moe", "mixtral", "quantised"])
-def test_every_weight_reaches_vllm_or_the_student_is_refused(folder, kind):
+def test_every_weight_reaches_vllm_or_the_student_is_refused_at_any_log_level(folder, kind):
     seen = json.loads((folder / f"{kind}.json").read_text())
     assert seen["gap"] < 1e-4
     assert "layers.1.input_layernorm.weight" in seen["refusal"] and "--engine transformers" in seen["refusal"]
 
 
 @pytest.mark.vllm
-def test_only_harmless_warnings_are_hidden(folder):
-    output = (folder / "output.txt").read_text()
-    assert "RotaryEmbedding" not in output and "RMSNorm: Failed to load weights" in output
+def test_only_harmless_warnings_are_hidden(two_ranks):
+    _, output = two_ranks
+    assert "Failed to load" not in output  # of rotary tables, and of a tied head
     for layer, shown in [("Llama3RotaryEmbedding", False), ("VocabParallelEmbedding", True)]:
         assert _worth_showing(logging.makeLogRecord({"msg": "%s: Failed to load weights", "args": (layer,)})) == shown
 
@@ -125,11 +186,21 @@ def test_a_model_of_another_kind_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
 @pytest.mark.parametrize(("ranks", "lora_rank"), [(0, 0), (1, 4), (2, 0), (2, 4)])
-def test_a_gpu_plays_the_trainers_policy(settings, tmp_path, ranks, lora_rank, precision, tolerance, engine):
+def test_a_gpu_plays_the_trainers_policy(teacher, tmp_path, ranks, lora_rank, precision, tolerance, engine):
     if gpu_count() < max(ranks, 1):
         pytest.skip(f"needs {max(ranks, 1)} CUDA devices")
     changes = {"engine": engine, "lora_rank": lora_rank, "precision": precision, "vllm_memory": 0.2}
-    check_a_run(settings | changes, tmp_path, ranks, ON_GPU, tolerance)
+    settings = a_run(tmp_path, teacher, {"tie_word_embeddings": ranks == 2}, **changes)
+    check_run(settings, launch_runs([settings], ranks, ON_GPU), tolerance)
+
+
+@pytest.mark.gpu
+def test_two_gpus_share_an_engine_with_experts(teacher, tmp_path):
+    if gpu_count() < 2:
+        pytest.skip("needs 2 CUDA devices")
+    changes = {"env": ROOT / "tests/jittery.py", "tensor_parallel": 2, "precision": "bf16", "vllm_memory": 0.2}
+    settings = a_run(tmp_path, teacher, EXPERTS, **changes)
+    check_run(settings, launch_runs([settings], 2, ON_GPU), 0.1)
 
 
 SERVE = """

@@ -1,17 +1,20 @@
 """What test_vllm.py runs in processes of their own, since an engine changes its process for good: gats.py, watched.
 
-With `--more=FOLDER` first, it goes on to the shipped model and to other kinds of checkpoint: importing vLLM is slow.
+Importing vLLM is slow, so the first argument lists the flags of several runs, as JSON. With a folder as the second,
+it goes on to the shipped model and to other kinds of checkpoint.
 """
 
 import gc
 import json
 import os
+import signal
 import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from forks import free_port
 from safetensors.torch import load_file, save_file
 from support import END, VOCABULARY, flags, make_model, make_tokenizer, naive_logprobs
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -19,9 +22,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import gats
 from baselines import grpo
 from common import ranks
-from common.episodes import Turn, turns_of
+from common.episodes import Episode, Turn, flatten
 from common.policy import Student
-from common.rollouts import Player
+from common.rollouts import Branch, Player
 from common.run import main, parse
 from common.settings import Settings
 from common.vllm_sampler import VllmSampler
@@ -30,16 +33,37 @@ from envs import UsageError
 roll_out = Player.play
 
 
+def replies(episodes):
+    return [[turn.reply for turn in episode.turns] for episode in episodes]
+
+
+def other_uses(player, episode):
+    """In each of these, one of two ranks has less work than the other, or none."""
+
+    def search():
+        first = yield Branch(episode, 0, "A hint.")
+        second = yield Branch(episode, 0)
+        return replies([first, second])
+
+    dialogues = [Episode("", prompt) for prompt in "abc"]
+    with player.awake():
+        player.talk(dialogues, "talk", 1.0)
+        player.talk([], "nothing", 1.0)
+        asked = player.ask(["One question."], "ask", 1.0)
+    return [replies(dialogues + asked), player.explore([search()], "search"), player.goals(["test 6"])]
+
+
 def watched(player, tasks, group_size, key, *rest):
     groups = roll_out(player, tasks, group_size, key, *rest)
     if key == 1:
         again = roll_out(player, tasks, group_size, key)
         other = roll_out(replace(player, cfg=replace(player.cfg, seed=1)), tasks, group_size, key)
-        record = [
-            [[turn.reply for turn in turns_of([e])] for group in g for e in group] for g in (groups, again, other)
-        ]
+        record = [*(replies(flatten(played)) for played in (groups, again, other)), other_uses(player, groups[0][0])]
         if ranks.RANK == 0:
             Path(player.cfg.out, "samples.json").write_text(json.dumps(record))
+    if key == 4 and ranks.RANK == 1:  # only the run that is to be stopped gets this far
+        step = player.sampler.step
+        player.sampler.step = lambda: os.kill(os.getpid(), signal.SIGTERM) or step()
     return groups
 
 
@@ -132,9 +156,16 @@ def save_time():
 if __name__ == "__main__":
     if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
         save_time()
-    folder = Path(sys.argv.pop(1).removeprefix("--more=")) if sys.argv[1].startswith("--more=") else None
+    runs = json.loads(sys.argv[1])
+    folder = Path(sys.argv[2]) if sys.argv[2:] else None
     Player.play = watched
-    main(gats.train, gats.Config, gats.LAPTOP)
+    for arguments in runs:
+        ranks.start()
+        port = ranks.broadcast(free_port())
+        sys.argv[1:] = arguments
+        main(gats.train, gats.Config, gats.LAPTOP)
+        if ranks.SIZE > 1:  # the next run meets elsewhere, since torchrun's store has the keys of this one
+            os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
     Player.play = roll_out
     if folder:
         more(folder)
