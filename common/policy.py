@@ -45,9 +45,9 @@ class Policy:
             with suppress(UsageError):
                 self.vocabulary = models.shared_vocabulary(name, model_names.resolve(cfg.student)) or self.vocabulary
         self._positions = models.context_limit(name) or math.inf
-        self.model = models.load_model(name)
+        self.model = models.map_model(name)
         self._prepare()
-        self.body = placement.Body(self.model, models.compute_dtype(cfg))
+        self.body = placement.Body(self.model, models.compute_dtype(cfg), cfg.sharding)
         self.packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
         placement.check_logprobs(name, self, cfg)
         if cfg.packing != "rows" and attention.is_plain(self.model):
@@ -246,6 +246,7 @@ class Student(Policy):
                 raise RuntimeError("The old policy is gone. Call `new_and_old_logprobs` from the first minibatch on.")
         return logprobs, batch.per_token(old.logprobs)
 
+    @costs.phase("training")
     def backward(self, loss: Tensor, retain_graph: bool = False, **metrics: Tensor) -> None:
         """`loss` and any metrics are this batch's part of a minibatch mean: `Batch.token_mean` or `episode_mean`."""
         (loss * ranks.SIZE).backward(retain_graph=retain_graph)  # FSDP averages over ranks, but these parts add up

@@ -275,7 +275,7 @@ def test_several_teachers_give_the_same_weights_on_two_ranks(speller, teacher, o
     (tmp_path / "job.py").write_text(
         "from baselines import opd\n"
         "from common import placement, ranks\n"
-        "placement._REPLICATE_UP_TO = 0\n"
+        "placement.REPLICATE_UP_TO = 0\n"
         "ranks.stop = lambda: None\n"
         f"for number, case in enumerate({cases}):\n"
         f"    opd.train(opd.Config(**case, out=f'{tmp_path}/two-{{number}}'))\n"
