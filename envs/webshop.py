@@ -6,9 +6,9 @@ only a goal, a search, a page number, a product and the chosen options.
 The splits are upstream's, in which most test products also occur in training; `split_by_product` holds out products
 instead. `full` with `human_goals` is the official benchmark. Unlike upstream, prices are seeded, tasks are drawn
 evenly, and a title's nouns are any words but stop words. That changes about 3% of scores, and changed no success in a
-comparison; `spacy_nouns` gives upstream's. No purchase of the target solves 7% of the synthetic goals, because of a bug
-in the official reward that we keep. The first start builds an index under $XDG_CACHE_HOME/cleanopd/webshop, which may
-be deleted. For all products, expect about 3 GB of disk, and 6 GB of memory to build it (extrapolated).
+comparison; `spacy_nouns` gives upstream's. For 7% of the synthetic goals, even the target scores below 1, since we keep
+a bug in the official reward. The first start builds an index under $XDG_CACHE_HOME/cleanopd/webshop, which may be
+deleted. For all products, expect about 3 GB of disk, and 6 GB of memory to build it (extrapolated).
 """
 
 import importlib.util
