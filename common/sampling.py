@@ -173,7 +173,7 @@ class TransformersSampler:
         computed: dict[int, int] = {}  # by slot: where its token is in this step's stream
         for request in sorted(self._requests, key=lambda request: request.tokens):  # neighbours share most
             new = self._follow(request)
-            if requests and len(tokens) + new > self._cfg.micro_batch_tokens and new > 1:
+            if requests and len(tokens) + new > self._cfg.batch_tokens and new > 1:
                 continue
             slots = request.cache.slots
             self._make_room(new)

@@ -9,6 +9,11 @@ from envs import DEFAULT_ENV, UsageError
 # These decide what a student reads and writes, so a trained one brings them along.
 OF_PROMPTS = ("env", "env_args", "history", "max_turns", "max_new_tokens", "chat_template_kwargs")
 _Schedule = Literal["constant", "linear", "cosine"]
+# The names of models beside the student, each with its use:
+#   frozen     it scores replies, and stays on the devices      served     it scores them on a server
+#   trained    it is frozen, after a stage has trained it       sampler    it rolls out, with `run.auxiliary`
+#   ema        it is a moving average of the student            embedder   it turns texts into vectors
+OtherModels = list[tuple[str, Literal["frozen", "trained", "ema", "served", "sampler", "embedder"]]]
 
 
 @dataclass
@@ -55,7 +60,7 @@ class Settings:
     packing: Literal["auto", "tree", "rows"] = "auto"  # tree computes shared prefixes once; auto checks it first
     micro_batch_tokens: int = 8192  # in one forward pass on one rank; a longer row goes alone
     gradient_checkpointing: bool = True  # keep only each layer's input, and compute the rest again
-    vllm_memory: float = 0.55  # the share of a GPU that vLLM takes while it is awake
+    vllm_memory: float | None = None  # the share of a GPU that vLLM takes while it is awake (default: one that fits)
     tensor_parallel: int = 1  # so many ranks of a node share one vLLM engine, each with a part of its weights
     sharding: Literal["auto", "node", "all"] = "auto"  # weights are split within each node, or over all ranks
     parallel_episodes: int = 64  # at most this many at once on one rank
@@ -76,12 +81,27 @@ class Settings:
         require(0 < self.lr < math.inf, f"--lr must be above 0, not {self.lr}.")
         require(self.max_grad_norm > 0, f"--max_grad_norm must be above 0, not {self.max_grad_norm}.")
         require(self.eval_tasks or not self.eval_env, "--eval_tasks 0 evaluates nothing. Leave out --eval_env.")
-        require(0 < self.vllm_memory < 1, f"--vllm_memory must be between 0 and 1, not {self.vllm_memory}.")
+        is_share = self.vllm_memory is None or 0 < self.vllm_memory < 1
+        require(is_share, f"--vllm_memory must be between 0 and 1, not {self.vllm_memory}.")
         require(self.max_context > self.max_new_tokens, "--max_context must be larger than --max_new_tokens.")
 
     @property
     def eval_envs(self) -> list[str]:
         return [name.strip() for name in (self.eval_env or "").split(",") if name.strip()]
+
+    @property
+    def batch_tokens(self) -> int:
+        """--micro_batch_tokens, also where no plan of a GPU's memory has chosen it."""
+        return self.micro_batch_tokens or 8192
+
+    @property
+    def vllm_share(self) -> float:
+        """The same for --vllm_memory."""
+        return self.vllm_memory or 0.55
+
+    def other_models(self) -> OtherModels:
+        """Those that the method loads, so that the plan of memory and disk counts them."""
+        return []
 
     def without_effect(self) -> dict[str, str]:
         """The settings that do nothing beside the others, each with the reason. As flags, they are refused."""

@@ -64,7 +64,7 @@ class VllmSampler:
             tensor_parallel_size=cfg.tensor_parallel,
             max_model_len=cfg.max_context,
             max_num_seqs=cfg.parallel_episodes * cfg.tensor_parallel,
-            gpu_memory_utilization=cfg.vllm_memory,
+            gpu_memory_utilization=cfg.vllm_share,
             enable_prefix_caching=True,
             logprobs_mode="processed_logprobs",  # after the temperature, as the trainer's are
             generation_config="vllm",  # ignore the checkpoint's top-k and penalties
