@@ -1,15 +1,18 @@
 """Comparing run folders: the groups, the table and the plot, against values worked by hand."""
 
+import csv
 import json
 import re
+from pathlib import Path
 
 import pytest
 import yaml
 from matplotlib.figure import Figure
 from pytest import approx
-from support import ROOT
 
 from tools import compare
+
+ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture
@@ -147,7 +150,9 @@ def test_many_differences_move_to_a_second_table(make, run):
     make([0, 0.1], a=1, b=1, c=1)
     make([0, 0.2], a=2, b=3, c=4, lr=0.2)
     assert [*run()[0]][:2] == ["lr", "runs"]
-    assert "| also different | 0.1 | 0.2 |\n|---|---|---|\n| a | 1 | 2 |\n| b | 1 | 3 |\n| c | 1 | 4 |" in run.text
+    assert (
+        "| also different | lr=0.1 | lr=0.2 |\n|---|---|---|\n| a | 1 | 2 |\n| b | 1 | 3 |\n| c | 1 | 4 |" in run.text
+    )
 
 
 @pytest.mark.parametrize("name", ["env_args.world", "env_args"])
@@ -166,6 +171,41 @@ def test_a_repeated_seed_does_not_narrow_the_interval(make, run, tmp_path):
     assert re.search("run-0: it repeats .*run-1", run.text) and re.search("not a run folder: .*run-log.txt", run.text)
 
 
+def test_labels_name_the_runs_that_follow_them(make, run):
+    slow, fast, again = make([0, 0.1]), make([0, 0.2], lr=0.2), make([0, 0.3], lr=0.2)  # the last two share a seed
+    other = make([0, 0.4], lr=0.3)
+    rows = run("--label", "_after", str(again), "--label", "before", str(slow), str(fast))
+    assert [(row["label"], row["last"]) for row in rows] == [
+        ("before", "10.0"),
+        ("before", "20.0"),
+        ("_after", "30.0"),
+        ("", "40.0"),
+    ]
+    legend = [text.get_text() for text in run.axes.figure.legends[0].texts]
+    assert legend == ["before, lr=0.1", "before, lr=0.2", "_after", "lr=0.3, 1 run"]
+    compare._main(["--label", "alone", str(other)])
+    assert run.axes.lines[0].get_xydata().ravel() == approx([0, 0, 2, 40])
+
+
+def test_the_csv_has_a_row_for_each_run_and_evaluation_and_no_formula(make, run, tmp_path):
+    first = make([0.1, 0.5], lr=-0.5, env_args={"world": 1, "token": "canary"})
+    make([0.2, 0.3, 0.9], steps=30, seed=1, lr=' @SUM(1);"é"\n', env_args={"world": 2})
+    run("--label", "=1+1", str(first), "--ignore", "env_args", "--csv", "new/values.csv")
+    with open(tmp_path / "new" / "values.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    columns = ["config.seed", "config.env_args.world", "update", "env_steps", "seconds", "success"]
+    assert [[float(row[name]) for name in columns] for row in rows] == [
+        [0, 1, 0, 0, 0, 0.1],
+        [0, 1, 2, 200, 20, 0.5],
+        [1, 2, 0, 0, 0, 0.2],
+        [1, 2, 2, 60, 6, 0.3],
+        [1, 2, 4, 120, 12, 0.9],
+    ]
+    texts = [rows[0][name] for name in ("group", "run", "split", "config.lr", "config.env_args.token")]
+    assert texts == ["'=1+1", str(first), "test", "-0.5", "[secret]"]
+    assert rows[2]["config.lr"] == """' @SUM(1);"é"\n"""
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -175,6 +215,11 @@ def test_a_repeated_seed_does_not_narrow_the_interval(make, run, tmp_path):
         (["--ignore", "learning_rate"], "No run has a setting 'learning_rate'"),
         (["--out", "plot.txt"], "must end in .png"),
         (["--out", "run-0/config.yaml/plot.png"], "Cannot write"),
+        (["--csv", "run-0/metrics.jsonl"], "must end in .csv"),
+        (["--csv", "run-0/config.yaml/values.csv"], "Give another --csv"),
+        (["--label", "GRPO"], "a name and then its runs"),
+        (["--label", "run-0", "run-0"], "a name and then its runs"),
+        (["--label", "a", "run-0", "--label", "b", "run-0"], "has the labels 'a' and 'b'"),
     ],
 )
 def test_bad_input(make, run, capsys, flags, message):

@@ -1,9 +1,13 @@
 """`python -m tools.compare RUN...` groups runs by the settings that differ, and compares the groups over seeds."""
 
 import argparse
+import csv
 import hashlib
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from textwrap import fill, shorten
@@ -31,6 +35,11 @@ _HOW = FREE_SETTINGS | {"engine", "reuse", "writer_url", "judge_url", "answer_ti
 _HOW |= {"keep_models", "best_split"}
 _AXES = {"update": "updates", "env_steps": "environment steps", "seconds": "seconds"}
 _LEFT_OUT = "episodes left out for environment errors"
+# Okabe and Ito's colours, which the colour-blind can tell apart. The dashes tell curves apart in grey print.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
+# Publishers reject matplotlib's default Type 3 fonts.
+_STYLE = {"pdf.fonttype": 42, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 @dataclass
@@ -38,11 +47,12 @@ class _Run:
     folder: Path
     finished: bool
     settings: dict[str, str]  # to group by. `script` is a hash, since an edited script is another method
-    labels: dict[str, str]  # the same settings as they are shown, without secrets
+    shown: dict[str, str]  # the same settings as they are shown, without secrets
     splits: dict[str, list[Record]]  # lines by update; those of `train` are metrics.jsonl
+    label: str | None = None  # from --label. Runs with different labels are never in one group
 
     def key(self, names: list[str]) -> tuple[str | None, ...]:
-        return tuple(self.settings.get(name) for name in names)
+        return self.label, *(self.settings.get(name) for name in names)
 
     def points(self, split: str, metric: str, axis: str) -> Points:
         """An evaluation is placed at the cost of all updates up to it. Success is in percent."""
@@ -68,8 +78,8 @@ def _read(folder: Path) -> _Run:
         for line in lines:
             line.setdefault("reward", line.get("success"))  # a run that logged no reward had no other
     settings = _flat({"script": digest, **config})
-    labels = _flat({"script": file_name, **redact(config)})
-    return _Run(folder, (folder / "result.json").is_file(), settings, labels, splits)
+    without_secrets = _flat({"script": file_name, **redact(config)})
+    return _Run(folder, (folder / "result.json").is_file(), settings, without_secrets, splits)
 
 
 def _flat(config: Record) -> dict[str, str]:
@@ -78,7 +88,15 @@ def _flat(config: Record) -> dict[str, str]:
     return {name: v if isinstance(v, str) else json.dumps(v, sort_keys=True) for name, v in config.items()}
 
 
-def _read_all(paths: list[Path]) -> list[_Run]:
+def _read_all(paths: list[Path], labelled: list[list[str]]) -> list[_Run]:
+    """Each of `labelled` is a label and its run folders."""
+    labels: dict[Path, str] = {}
+    for label, *folders in labelled:
+        require(folders and not is_run(Path(label)), "--label takes a name and then its runs: --label GRPO runs/grpo-*")
+        for folder in map(Path, folders):
+            first = labels.setdefault(folder.expanduser().resolve(), label)
+            require(first == label, f"{folder} has the labels '{first}' and '{label}'. Give it one.")
+            paths = [*paths, folder]
     paths = list({path.expanduser().resolve(): path.expanduser() for path in paths}.values())
     for path in paths:
         require(path.exists(), f"{path} does not exist. Give run folders.")
@@ -89,14 +107,15 @@ def _read_all(paths: list[Path]) -> list[_Run]:
         _say(f"Left out, as not a run folder: {shorten(', '.join(others), 300, placeholder=' ...')}")
     env_args = sorted({name for run in runs for name in run.settings if name.startswith("env_args.")})
     # Copies of one file share a name. The first release stored none.
-    scripts = {run.settings["script"]: run.labels["script"] for run in runs if run.labels["script"]}
+    scripts = {run.settings["script"]: run.shown["script"] for run in runs if run.shown["script"]}
     for run in runs:
+        run.label = labels.get(run.folder.resolve())
         for name in env_args:
             run.settings.setdefault(name, "default")
-            run.labels.setdefault(name, "default")
+            run.shown.setdefault(name, "default")
         digest = run.settings["script"]
         name = scripts.get(digest, "script")
-        run.labels["script"] = name if list(scripts.values()).count(name) == 1 else f"{name} #{digest}"
+        run.shown["script"] = name if list(scripts.values()).count(name) == 1 else f"{name} #{digest}"
     return runs
 
 
@@ -139,6 +158,16 @@ def _naming(differing: list[str], groups: list[list[_Run]]) -> list[str]:
     return needed if len(differing) > 3 else differing
 
 
+def _title(runs: list[_Run], names: list[str], groups: list[list[_Run]]) -> str:
+    """A group's name: its settings, or its label with those that it takes to tell it from others of that label."""
+    first = runs[0]
+    if first.label is not None:
+        namesakes = [other for other, *_ in groups if other.label == first.label]
+        names = [name for name in names if len({other.settings.get(name) for other in namesakes}) > 1]
+    parts = [first.label, *(f"{name}={first.shown[name]}" for name in names if name in first.shown)]
+    return ", ".join(filter(None, parts))
+
+
 def _errors(runs: list[_Run], split: str) -> int:
     return sum(line.get("env_faults") or 0 for run in runs for line in run.splits[split])
 
@@ -158,44 +187,84 @@ def _table(names: list[str], groups: list[list[_Run]], split: str, metric: str, 
         covered = all(points[0][0] <= shared <= points[-1][0] for points in group)
         between = shown([float(read_at(points, [shared])[0]) for points in group], form) if covered else None
         costs = [f"{fmean(run.points(split, metric, cost)[-1][0] for run in runs):,.0f}" for cost in _AXES]
-        row = [*map(runs[0].labels.get, names), len(runs), first, between, last, *costs, _errors(runs, split)]
+        row = [*map(runs[0].shown.get, names), len(runs), first, between, last, *costs, _errors(runs, split)]
         rows.append(row[: len(header)])
+    if any(runs[0].label for runs in groups):
+        header.insert(0, "label")
+        rows = [[runs[0].label, *row] for runs, row in zip(groups, rows, strict=True)]
     return markdown(header, rows)
 
 
 def _draw(curves: list[tuple[str, list[Points]]], measure: str, axis: str, path: Path) -> None:
-    """Each group, with its label, over the stretch that all its runs cover."""
+    """Each group, with its label, over the stretch that all its runs cover. It is as wide as a paper's text."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4.5 + 0.2 * sum(label.count("\n") + 1 for label, _ in curves)), layout="constrained")
+    labels = [fill(printable(label), 85) for label, _ in curves]
+    columns = min(max(85 // (max(map(len, labels)) + 8), 1), len(labels))  # of the legend, in 85 letters
+    legend_lines = sum(label.count("\n") + 1 for label in labels) / columns
+    figure = Figure(figsize=(5.5, 3.1 + 0.17 * legend_lines), layout="constrained")
     axes = figure.subplots()
     for i, (label, group) in enumerate(curves):
         start = max(points[0][0] for points in group)
         end = min(points[-1][0] for points in group)
         places = sorted({place for points in group for place, _ in points if start <= place <= end})
         places = np.linspace(start, end, 1001).tolist() if len(places) > 1001 else places
-        dashes = ["-", "-.", ":"][i // 10 % 3]
         if len(places) == 1:  # such as a model that was only evaluated: a level to compare with
             group = [[(0, float(read_at(points, places)[0]))] for points in group]
             places.append(max(points[-1][0] for _, other in curves for points in other) or 1)
-            dashes = "--"
         values = [read_at(points, places) for points in group]
-        draw_mean(axes, places, values, band=True, color=f"C{i}", linestyle=dashes, label=label)
-    axes.set(xlabel=_AXES[axis], ylabel=printable(measure), title="Mean over runs, and its 95% interval")
+        style = {"color": _COLOURS[i % len(_COLOURS)], "linestyle": _DASHES[i % len(_DASHES)]}
+        draw_mean(axes, places, values, band=True, label=label, **style)
+    axes.set(xlabel=_AXES[axis], ylabel=printable(measure), xmargin=0)
+    axes.locator_params("x", integer=True, nbins=6, steps=[1, 2, 5, 10])
+    axes.xaxis.set_major_formatter("{x:,.10g}")
     if measure.endswith(", %"):
         axes.set_ylim(-2, 102)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower left", fontsize="small", frameon=False)
+    axes.grid(axis="y", alpha=0.3)
+    figure.legend(axes.lines, labels, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.6)
+    figure.savefig(path, dpi=200)
+
+
+def _write_csv(groups: list[list[_Run]], titles: list[str], settings: list[str], split: str, path: Path) -> None:
+    """A row for each run and evaluation, with every number that was logged, and the training costs up to it."""
+    rows = []
+    for runs, title in zip(groups, titles, strict=True):
+        for run in runs:
+            about = {"group": title, "run": str(run.folder)} | {f"config.{n}": run.shown.get(n) for n in settings}
+            costs = {cost: spent(run.splits["train"], cost) for cost in ("env_steps", "seconds")}
+            for line in run.splits[split]:
+                place = {"split": split, "update": line["update"]}
+                place |= {cost: totals.get(line["update"]) for cost, totals in costs.items()}
+                numbers = {name: value for name, value in line.items() if is_number(value) and name not in place}
+                rows.append(about | place | numbers)
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:  # Excel needs the mark
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_cell, header))
+        writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
+
+
+def _cell(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-[\d.]+(e-?\d+)?", text)
+    return f"'{text}" if is_formula else text
+
+
+def _save(path: Path, flag: str, write: Callable[[Path], None]) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
+        path.expanduser().parent.mkdir(parents=True, exist_ok=True)
+        write(path.expanduser())
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Give another --out.") from None
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Give another {flag}.") from None
 
 
 def _compare(given: argparse.Namespace) -> None:
     require(given.out.suffix.lower() in (".png", ".pdf", ".svg"), "--out must end in .png, .pdf or .svg.")
-    runs = _read_all(given.runs)
+    require(not given.csv or given.csv.suffix.lower() == ".csv", "--csv must end in .csv.")
+    runs = _read_all(given.runs, given.label)
     is_real_valued = any(has_own_reward(lines) for run in runs for lines in run.splits.values())
     metric = given.metric or ("reward" if is_real_valued else "success")
     known = {"env_args", *(name for run in runs for name in run.settings)}
@@ -214,20 +283,26 @@ def _compare(given: argparse.Namespace) -> None:
     _say(f"{measure}: the mean over runs (95% interval). Costs are means, up to the last value.\n")
     names = _naming(differing, groups)
     _say(_table(names, groups, split, metric, given.by))
-    rest = [[name, *(runs[0].labels.get(name) for runs in groups)] for name in differing if name not in names]
+    rest = [[name, *(runs[0].shown.get(name) for runs in groups)] for name in differing if name not in names]
+    titles = [_title(runs, names, groups) for runs in groups]
     if rest:
-        titles = [", ".join(filter(None, map(runs[0].labels.get, names))) for runs in groups]
         _say("\n" + markdown(["also different", *titles], rest))
     curves = []
-    for runs in groups:
-        label = [f"{name}={runs[0].labels[name]}" for name in names if name in runs[0].labels]
-        label.append("1 run" if len(runs) == 1 else f"{len(runs)} runs")
+    for runs, title in zip(groups, titles, strict=True):
+        legend = [title] if title else []
+        if not runs[0].label:
+            legend.append("1 run" if len(runs) == 1 else f"{len(runs)} runs")
         if _errors(runs, split):
-            label.append(f"{_LEFT_OUT}: {_errors(runs, split)}")
-        curves.append((fill(printable(", ".join(label)), 110), [run.points(split, metric, given.by) for run in runs]))
-    with plain_text():
-        _draw(curves, measure, given.by, given.out.expanduser())
-    _say(f"\nThe plot is in {given.out}.")
+            legend.append(f"{_LEFT_OUT}: {_errors(runs, split)}")
+        curves.append((", ".join(legend), [run.points(split, metric, given.by) for run in runs]))
+    with plain_text(_STYLE):
+        _save(given.out, "--out", partial(_draw, curves, measure, given.by))
+    _say(f"\nThe plot is in {given.out}. A line is a group's mean, and its band the 95% interval.")
+    if given.csv:
+        ignored = [name for name in sorted(known - {"env_args"}) if {name, name.partition(".")[0]} & {*given.ignore}]
+        settings = [*differing, *ignored, "seed"]
+        _save(given.csv, "--csv", partial(_write_csv, groups, titles, settings, split))
+        _say(f"Each run's values are in {given.csv}.")
 
 
 def _say(text: str) -> None:
@@ -236,14 +311,18 @@ def _say(text: str) -> None:
 
 def _main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.compare", description=__doc__)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="run folders, finished or not")
+    parser.add_argument("runs", type=Path, nargs="*", metavar="RUN", help="run folders, finished or not")
+    text = "a name for the table and the legend, and then its run folders; repeatable"
+    parser.add_argument("--label", nargs="+", action="append", default=[], metavar=("NAME", "RUN"), help=text)
     parser.add_argument("--by", choices=_AXES, default="update", help="what runs are compared at (default: update)")
     parser.add_argument("--metric", help="a name in the logs (default: success, or reward where that differs)")
     parser.add_argument("--split", help="a held-out split, or train for metrics.jsonl (default: the first held out)")
     repeatable: Record = {"action": "append", "default": [], "metavar": "SETTING"}
     parser.add_argument("--ignore", **repeatable, help="treat it like the seed; repeatable")
     parser.add_argument("--keep", **repeatable, help="group by it, though it says how work is done; repeatable")
-    parser.add_argument("--out", type=Path, default="runs/compare.png", help="the plot (default: %(default)s)")
+    text = "the plot, as .png, .pdf or .svg (default: %(default)s)"
+    parser.add_argument("--out", type=Path, default="runs/compare.png", help=text)
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write a row for each run and evaluation")
     try:
         _compare(parser.parse_args(arguments))
     except UsageError as error:
