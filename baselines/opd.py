@@ -28,7 +28,7 @@ from common.logits import token_kl
 from common.packing import Batch
 from common.policy import Policy, Student
 from common.run import Result, Run, main
-from common.settings import Settings, require
+from common.settings import OtherModels, Settings, require
 from common.teachers import agreement
 
 
@@ -52,6 +52,11 @@ class Config(Settings):
         super().__post_init__()
         self.at_least(1, "top_k")
         require(self.top_k is None or self.kl != "sampled", "--kl sampled looks at one token. Leave out --top_k.")
+
+    def other_models(self) -> OtherModels:
+        """For tools.plan, and for the sizes that a run chooses to fit its GPUs."""
+        by_type: OtherModels = [(name, "frozen") for name in self.teachers.values()]
+        return [*by_type, (self.teacher, "served" if self.teacher_url else "frozen")]
 
 
 # These replace the defaults above when the student is a tiny model, as it is without --student.
