@@ -90,7 +90,7 @@ class Policy:
         """`predict` without gradients, for the same replies after other prompts: those of `others[turn]`."""
         turns = [others[turn] for turn in batch.turns]
         hidden: dict[Turn, Tensor] = {}
-        for part in pack_here(turns, self._cfg.micro_batch_tokens, self.packs_trees):
+        for part in pack_here(turns, self._cfg.batch_tokens, self.packs_trees):
             prediction = self.predict(part)
             hidden |= part.by_turn(prediction.hidden)
         no_tokens = prediction.hidden[:0]  # so that an empty batch has the right width too
@@ -135,7 +135,7 @@ class Policy:
 
         A teacher that reads them in its own way needs the `episodes` that they are from.
         """
-        batches = pack([Episode("", turns=turns)], self._cfg.micro_batch_tokens, self.packs_trees) if turns else []
+        batches = pack([Episode("", turns=turns)], self._cfg.batch_tokens, self.packs_trees) if turns else []
         return [replace(batch, episodes=episodes or batch.episodes) for batch in batches]
 
     @torch.no_grad()
@@ -228,7 +228,7 @@ class Student(Policy):
             # in a minibatch. Otherwise long episodes, of which fewer fit, would each count for more.
             mean_episodes = sum(map(len, minibatches)) / len(minibatches)
             with costs.phase("training"):  # the caller's loop over these batches too
-                batches = pack(minibatch, self._cfg.micro_batch_tokens, self.packs_trees, mean_episodes, skipped)
+                batches = pack(minibatch, self._cfg.batch_tokens, self.packs_trees, mean_episodes, skipped)
                 yield [replace(batch, episodes=episodes) for batch in batches]
 
     def new_and_old_logprobs(self, batch: Batch, prediction: Prediction | None = None) -> tuple[Tensor, Tensor]:
