@@ -1,27 +1,25 @@
 """What a run's settings mean on this machine, and whether its GPUs and disk suit the run."""
 
 import importlib.util
-import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM
 
-from common import models, ranks
+from common import models, ranks, vllm_sampler
+from common.run import budget
 from common.run.adapters import resolve
 from common.settings import Settings, require
-from envs import name_of, require_packages
+from envs import UsageError, name_of, require_packages
 
 _S = TypeVar("_S", bound=Settings)
 _TINY = 1e7  # parameters. Below this, threads wait for each other more than they work
 _LARGE = 1e9  # above this, nobody means to train on the CPU beside an idle GPU
-_CHECKPOINT_BYTES = 12  # for each trained parameter: itself and AdamW's two moments, in fp32
 
 
 def settled(given: _S) -> _S:
@@ -57,13 +55,27 @@ def worker_count() -> int:
     return min(max((os.cpu_count() or 1) // ranks.LOCAL_SIZE, 1), 8)
 
 
+def here() -> budget.Machine | None:
+    """The run's GPUs, as the smallest of them, or None on a CPU. All ranks must call it."""
+    if ranks.DEVICE.type != "cuda":
+        return None
+    gpu_bytes = min(ranks.gather(torch.cuda.get_device_properties(ranks.DEVICE).total_memory))
+    host_bytes = min(ranks.gather(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")))
+    return budget.Machine(ranks.SIZE, gpu_bytes, ranks.LOCAL_SIZE, host_bytes)
+
+
 @contextmanager
-def checked(cfg: Settings, folder: Path, done: int) -> Iterator[None]:
-    """Check the driver and the disk, and run a tiny model on one thread, unless the user has chosen."""
+def checked(cfg: Settings, folder: Path, done: int) -> Iterator[dict[str, Any]]:
+    """Check the driver, the memory and the disk, and give the settings that suit this machine.
+
+    A tiny model runs on one thread, unless the user has chosen.
+    """
     parameters = count_parameters(cfg.student)
     _check_driver(parameters)
+    vllm_sampler.check_tensor_parallel(cfg, models.load_config(cfg.student), ranks.LOCAL_SIZE)
+    chosen = _check_memory(cfg)
     if done < cfg.updates:
-        check_disk(folder, disk_bytes(cfg)[0])
+        check_disk(folder, budget.disk_bytes(cfg)[0])
     threads = torch.get_num_threads()
     if parameters < _TINY and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
@@ -71,20 +83,29 @@ def checked(cfg: Settings, folder: Path, done: int) -> Iterator[None]:
     device = torch.cuda.get_device_name(ranks.DEVICE) if on_gpu else f"CPU. Threads a rank: {torch.get_num_threads()}"
     ranks.say(f"Device: {device}. Engine: {cfg.engine}. Precision: {cfg.precision}. Ranks: {ranks.SIZE}.")
     try:
-        yield
+        yield chosen
     finally:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
 
 
 def count_parameters(name: str) -> int:
-    """From the config alone: no weight is read."""
-    config = models.load_config(name)
-    try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
-    except ValueError:  # it is no causal model, which loading it will say
-        return 0
+    return budget.shape_of(name).parameters
+
+
+def _check_memory(cfg: Settings) -> dict[str, Any]:
+    """Refuse a run that cannot fit its GPUs, whatever the plan's error. Returns what the plan has chosen."""
+    machine = here()
+    if machine is None:
+        return {"sharding": "node"} if cfg.sharding == "auto" else {}
+    plan = ranks.broadcast(budget.estimate(cfg, machine))  # a rank may have failed to read a teacher's config
+    if plan.shortfalls(beyond_error=True):
+        raise UsageError(budget.refusal(cfg, machine, plan.shortfalls()))
+    if plan.shortfalls():
+        ranks.say(f"Warning: by an estimate that may be too high, {budget.refusal(cfg, machine, plan.shortfalls())}")
+    peaks = [f"{plan.needs[phase].needed / budget.GIB:.0f} GiB" for phase in ("train", "rollout")]
+    ranks.say(f"With {budget.as_flags(plan.chosen)}, a GPU needs about {peaks[0]} to train and {peaks[1]} to roll out.")
+    return plan.chosen
 
 
 def _check_driver(parameters: int) -> None:
@@ -97,19 +118,6 @@ def _check_driver(parameters: int) -> None:
     )
     require(parameters < _LARGE, problem)
     ranks.say(f"Warning: {problem}")
-
-
-def disk_bytes(cfg: Settings) -> tuple[int, int]:
-    """What a run's weights take at its peak, and once it has finished. Adapters and logs are too small to count."""
-    if not cfg.updates:
-        return 0, 0
-    parameters = count_parameters(cfg.student)
-    checkpoint = 0 if cfg.lora_rank else _CHECKPOINT_BYTES * parameters
-    model = (torch.float32 if cfg.lora_rank else models.compute_dtype(cfg)).itemsize * parameters
-    evaluations = math.ceil(cfg.updates / (cfg.eval_every or cfg.updates))
-    others = model * {"last": 0, "best": min(evaluations, 3), "all": evaluations}[cfg.keep_models]
-    saves_twice = 0 < cfg.save_every < cfg.updates  # a checkpoint is removed only once the next is whole
-    return max(checkpoint + model, 2 * checkpoint if saves_twice else 0) + others, checkpoint + model + others
 
 
 def check_disk(folder: Path, needed: int) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from common import models, ranks
-from common.run import _machine, files, folder, records, stopping
+from common.run import _machine, budget, files, folder, records, stopping
 from common.run.command_line import errors_as_messages
 from common.settings import Settings, require
 from envs import make, tasks_of
@@ -34,7 +34,7 @@ def train_stage(module: str, cfg: Settings, **changes: Any) -> Path:
         f"Another process trains the teacher, and cannot import {cfg.env}. Save the class in a .py file.",
     )
     cfg = _machine.settled(cfg)
-    models.load_model(cfg.student)  # only maps the file: a broken student should not show after the stage
+    models.map_model(cfg.student)  # a broken student should not show after the stage
     settings = {setting.name: getattr(cfg, setting.name) for setting in fields(Settings)}
     settings |= {"max_env_steps": None, "keep_models": "last", "best_split": None}  # those are the student's
     settings = folder.plain(settings | changes, finite=False)
@@ -85,10 +85,13 @@ def _alone_with(file: Path) -> Iterator[None]:
 def _train(module: str, cfg: Settings, settings: dict[str, Any], out: Path) -> None:
     if ranks.broadcast(files.is_run(out)):  # it was stopped, and must end as it began
         settings |= {name: value for name, value in files.read_config(out).items() if name in _OF_EVALUATION}
+    shared = Settings(**{field.name: settings[field.name] for field in fields(Settings)})
+    machine = _machine.here()
+    settings["tensor_parallel"] = budget.smallest_engine(shared, machine) if machine else 1  # its model is another
     students_folder = Path(cfg.out or "runs").expanduser()
     if not students_folder.exists() or students_folder.stat().st_dev == Path().stat().st_dev:
-        _, kept = _machine.disk_bytes(Settings(**{field.name: settings[field.name] for field in fields(Settings)}))
-        peak, _ = _machine.disk_bytes(cfg)
+        _, kept = budget.disk_bytes(shared)
+        peak, _ = budget.disk_bytes(cfg)
         _machine.check_disk(out, kept + peak)  # what the stage keeps must leave room for the student
 
     work = f"trains {settings['student']} for {settings['updates']} updates"

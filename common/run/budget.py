@@ -1,0 +1,402 @@
+"""What a run needs of its GPUs, hosts and disk, from its models' configs alone. docs/plan.md has the assumptions.
+
+`estimate` also chooses the settings that were left to it, and `remedies` finds flags with which a run would fit.
+All sizes are in bytes.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from common import logits, model_names, models, placement, vllm_sampler
+from common.run import files, places
+from common.settings import Settings
+from envs import UsageError
+
+GIB = 2**30
+ERROR = 0.15  # the tests hold the tensors that are counted here within this share of a run's on fake CUDA tensors
+_MICRO_BATCHES = (32768, 16384, 8192, 4096, 2048)  # beyond the first, packing gains nothing more
+_PROCESS = 4 * GIB  # assumed: the host RAM of one rank, with torch, CUDA's libraries and vLLM
+
+Items = dict[str, float]  # bytes, by what takes them
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    gpu_bytes: float
+    gpus_per_node: int = 8
+    host_bytes: float = math.inf  # of one node
+
+    @property
+    def local_gpus(self) -> int:
+        return min(self.gpus, self.gpus_per_node)
+
+    @property
+    def reserve(self) -> float:
+        """Assumed, for all that is no tensor: CUDA's context, NCCL's buffers, vLLM's graphs, and fragmentation."""
+        return 2 * GIB + 0.04 * self.gpu_bytes
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model's sizes, in numbers and not in bytes."""
+
+    config: Any
+    parameters: int
+    root: int  # those outside the layers: the embedding and the head
+    head: int
+    layer: int  # those of the largest layer
+    experts: int  # those of all experts
+    active: int  # those of the layers that one token meets
+    features: int  # the inputs and outputs of the widest layer's matrices, for one token
+    lora: int  # the parameters of an adapter of rank 1
+    layers: int
+    width: int
+    kv_heads: int
+    kv_cache: int  # one token's keys and values in all layers
+    queries: int  # and its queries
+
+    def flops(self, tokens: float, reply_tokens: float, pairs: float) -> float:
+        """Of a forward pass, in which so many `pairs` of a query and a key meet."""
+        return 2 * self.active * tokens + 2 * self.head * reply_tokens + 4 * self.queries * pairs
+
+
+@dataclass
+class Need:
+    """One limit that a run must keep to."""
+
+    what: str
+    needed: float
+    available: float
+    error: float  # by which `needed` may be too high
+
+
+@dataclass
+class Plan:
+    """The items are those of one GPU. What is `held` counts towards both peaks."""
+
+    chosen: dict[str, Any]  # the settings that depend on the machine, given or chosen
+    held: Items
+    training: Items
+    rollout: Items
+    needs: dict[str, Need]
+    cached_tokens: int  # that one vLLM engine has room for
+
+    @property
+    def held_tensors(self) -> float:
+        return sum(self.held.values())
+
+    @property
+    def training_tensors(self) -> float:
+        return self.held_tensors + sum(self.training.values())
+
+    def shortfalls(self, beyond_error: bool = False) -> list[str]:
+        return [
+            f"{need.what} needs {need.needed / GIB:.1f} GiB, and has {need.available / GIB:.1f}."
+            for need in self.needs.values()
+            if need.needed - (need.error if beyond_error else 0) > need.available
+        ]
+
+
+# Models
+
+
+def base_of(name: str) -> str:
+    """The folder or hub id that has a model's config. An adapter is not merged, since its base has the same."""
+    model = model_names.resolve(name)
+    if not Path(model, "adapter_config.json").is_file():
+        return model
+    base = files.read_json(Path(model, "adapter_config.json")).get("base_model_name_or_path")
+    return base_of(places.relocated(str(base), Path(model)))
+
+
+def shape_of(name: str) -> Shape:
+    return _shape(base_of(name))
+
+
+@cache
+def _shape(name: str) -> Shape:
+    config = models.load_config(name)
+    try:
+        with torch.device("meta"):  # no weight is read or made
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ValueError:
+        raise UsageError(f"{name} is not a causal language model.") from None
+    text = config.get_text_config()
+    layers = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
+    experts = active = lora = widest = 0
+    for layer in layers:
+        features = 0
+        for weight_name, weight in layer.named_parameters():
+            if weight.ndim == 2:
+                features += sum(weight.shape)
+                lora += sum(weight.shape)
+                active += weight.numel()
+            elif weight.ndim == 3 and "experts" in weight_name:  # (experts, out, in)
+                used = getattr(text, "num_experts_per_tok", None) or len(weight)
+                features += used * sum(weight.shape[1:])
+                active += used * weight[0].numel()
+                experts += weight.numel()
+        widest = max(widest, features)
+
+    heads = getattr(text, "num_attention_heads", None) or 1
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    embedding = model.get_input_embeddings().weight  # (vocabulary, width)
+    head_width = getattr(text, "head_dim", None) or embedding.shape[1] // heads
+    kinds = getattr(text, "layer_types", None) or []
+    attending = len(layers) - sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds)
+    return Shape(
+        config,
+        parameters=model.num_parameters(),
+        root=model.num_parameters() - sum(sizes),
+        head=embedding.numel(),
+        layer=max(sizes, default=0),
+        experts=experts,
+        active=active,
+        features=widest,
+        lora=lora,
+        layers=len(layers),
+        width=embedding.shape[1],
+        kv_heads=kv_heads,
+        kv_cache=2 * attending * kv_heads * head_width,
+        queries=attending * heads * head_width,
+    )
+
+
+def other_shapes(cfg: Settings) -> list[tuple[str, str, Shape]]:
+    """Of `cfg.other_models`. One that cannot be read is left out: loading it will say why, if the run needs it."""
+    shapes = []
+    for name, use in dict.fromkeys(cfg.other_models()):
+        with suppress(UsageError):
+            shapes.append((name, use, shape_of(name)))
+    return shapes
+
+
+# Memory
+
+
+def estimate(cfg: Settings, machine: Machine) -> Plan:
+    """At the longest lengths that `cfg` allows. What is left open is chosen so that it fits with room for the error."""
+    others = other_shapes(cfg)
+    shardings = [cfg.sharding]
+    if cfg.sharding == "auto":  # within a node, no weight crosses the network in a pass
+        shardings = ["node", "all"] if machine.gpus > machine.gpus_per_node else ["all"]
+    sizes = [size for size in _MICRO_BATCHES if size >= min(cfg.max_context, 8192)]  # a longer row goes alone anyway
+    for sharding in shardings:
+        for size in [cfg.micro_batch_tokens] if cfg.micro_batch_tokens else sizes:
+            plan = _plan(cfg, machine, others, sharding, size)
+            if not plan.shortfalls() and (1 + ERROR) * plan.training_tensors + machine.reserve <= machine.gpu_bytes:
+                return plan
+    return plan
+
+
+def _plan(cfg: Settings, machine: Machine, others: list[tuple[str, str, Shape]], sharding: str, size: int) -> Plan:
+    student = shape_of(cfg.student)
+    shards = machine.local_gpus if sharding == "node" else machine.gpus
+    number = _number_bytes(cfg)
+    trained = student.lora * cfg.lora_rank or student.parameters
+    weights = (4 * trained + (number * student.parameters if cfg.lora_rank else 0)) / shards
+
+    held: Items = {}
+    scorers = []  # the models that make forward passes, each with whether it is sharded
+    if "lr" not in cfg.without_effect():  # otherwise the script only samples, and loads no trainer
+        held["the student's weights"] = weights
+        scorers.append((student, shards > 1))
+    if cfg.updates:
+        held["AdamW's moments"] = 8 * trained / shards
+    for name, use, shape in others:
+        is_sharded = use != "embedder" and shards > 1 and (use == "ema" or shape.parameters > placement.REPLICATE_UP_TO)
+        if use == "ema":
+            held["the moving average"] = weights
+        elif use in ("frozen", "trained", "embedder"):
+            held[f"{name}, frozen"] = number * shape.parameters / (shards if is_sharded else 1)
+        if use in ("frozen", "trained", "ema"):
+            scorers.append((shape, is_sharded))
+
+    moments = _passes(cfg, scorers, shards, max(size, cfg.max_context))
+    training = max(moments, key=_total, default={})
+    if cfg.updates:
+        training = {"gradients": 4 * trained / shards} | training
+    tensors = _total(held) + _total(training)
+    doubt = machine.reserve / 2
+    needs = {"train": Need("Training", tensors + machine.reserve, machine.gpu_bytes, ERROR * tensors + doubt)}
+
+    chosen: dict[str, Any] = {"sharding": sharding, "micro_batch_tokens": size}
+    samplers = [shape for _, use, shape in others if use == "sampler"]
+    moments = []
+    cached_tokens = 0
+    if cfg.engine == "transformers":
+        samplers.append(student)
+    else:
+        engine = number * student.parameters / cfg.tensor_parallel
+        workspace = GIB + number * 16384 * student.features / cfg.tensor_parallel  # assumed: its longest step
+        token = max(number * student.kv_cache / min(cfg.tensor_parallel, student.kv_heads), 1)
+        least = engine + workspace + token * cfg.max_context  # with less, vLLM does not start
+        # The usual share, or more where it would hold under four whole contexts, or less where the rest needs it.
+        wanted = max(Settings().vllm_share * machine.gpu_bytes, least + 3 * token * cfg.max_context)
+        room = machine.gpu_bytes - machine.reserve - (1 + ERROR) * _total(held)
+        percent = max(round(100 * min(wanted, room) / machine.gpu_bytes), math.ceil(100 * least / machine.gpu_bytes))
+        chosen["vllm_memory"] = cfg.vllm_memory or percent / 100
+        share = chosen["vllm_memory"] * machine.gpu_bytes
+        cached_tokens = int(max(share - engine - workspace, 0) / token)
+        needs["vllm"] = Need("Within --vllm_memory, vLLM", least, share, workspace)
+        in_transit = 2 * number * max(student.head, student.layer)  # before the cache wakes
+        moments = [{"vLLM's share": share}, {"vLLM's weights": engine, "weights in transit": in_transit}]
+    for shape in samplers:  # transformers' cache grows with the episodes, which may stay far shorter
+        episodes = min(cfg.parallel_episodes, math.ceil(cfg.tasks_per_update * cfg.group_size / machine.gpus))
+        cache = number * shape.kv_cache * episodes * cfg.max_context
+        step = number * max(size, cfg.max_context) * shape.features
+        moments.append({"a sampler's weights": number * shape.parameters, "its cache and activations": cache + step})
+    rollout = max(moments, key=_total)
+    error = ERROR * _total(held) + rollout.get("its cache and activations", 0) + doubt
+    needs["rollout"] = Need("Rolling out", _total(held) + _total(rollout) + machine.reserve, machine.gpu_bytes, error)
+
+    processes = machine.local_gpus * _PROCESS  # the weights' files are mapped, and shared by all of them
+    export = _model_bytes(cfg) * (1 + 2 / 3 * student.experts / student.parameters)  # splitting experts copies them
+    needs["host"] = Need("A node's RAM", processes + export, machine.host_bytes, processes)
+    return Plan(chosen, held, training, rollout, needs, cached_tokens)
+
+
+def _passes(cfg: Settings, scorers: list[tuple[Shape, bool]], shards: int, tokens: int) -> list[Items]:
+    """The moments at which a micro-batch may take the most. The student is the first of the `scorers`."""
+    number = _number_bytes(cfg)
+    if not scorers:
+        return []
+    student = scorers[0][0]
+    chunk_logits = min(logits.CHUNK_TOKENS * student.head // student.width, logits.CHUNK_LOGITS["cuda"] // 2)
+    chunk = 30 * chunk_logits  # bytes for each, in the backward pass of a whole KL, which takes the most
+    moments: list[Items] = []
+    for shape, is_sharded in scorers:  # a forward pass without gradients
+        gathered = number * (shape.root + 3 * shape.layer) if is_sharded else 0
+        moments.append(
+            {
+                "a scoring model's gathered weights": gathered,
+                "its activations": chunk + number * tokens * shape.features,
+            }
+        )
+    if not cfg.updates:
+        return moments
+
+    learns = not cfg.lora_rank
+    heads = sum(number * shape.head for shape, is_sharded in scorers[1:] if is_sharded)  # a whole KL needs them
+    if cfg.gradient_checkpointing:
+        kept = {"each layer's input": number * tokens * student.width * student.layers}
+    else:
+        kept = {"each layer's activations": number * tokens * student.features * student.layers * 4 / 3}
+    if shards > 1:  # two layers are gathered, and one's gradient is copied to fp32 to be summed over the ranks
+        root = number * student.root + heads
+        layers = student.layer * (2 * number + learns * (number + 4))
+    else:  # autocast keeps a copy of each fp32 weight
+        root = number * student.parameters * learns
+        layers = 4 * student.layer * learns
+    at_head = {"the head's gradient": learns * 4 * student.head, "a chunk of logits": chunk}
+    in_layer = {"the head's gradient": learns * number * student.head}
+    in_layer["one layer's activations and their gradients"] = number * tokens * student.features * 5 / 3
+    moments.append({"gathered weights": root} | kept | at_head)
+    moments.append({"gathered weights": root + layers} | kept | in_layer)
+    moments.append({"gathered weights": root, "their gradients, to be summed": learns * (number + 4) * student.root})
+    return moments
+
+
+def _total(items: Items) -> float:
+    return sum(items.values())
+
+
+def _number_bytes(cfg: Settings) -> int:
+    return 4 if cfg.precision == "fp32" else 2  # on a GPU, auto is bf16
+
+
+# Disk
+
+
+def _model_bytes(cfg: Settings) -> int:
+    """Of a trained model, which rank 0 gathers on its host and then writes."""
+    return (4 if cfg.lora_rank else _number_bytes(cfg)) * shape_of(cfg.student).parameters if cfg.updates else 0
+
+
+def disk_bytes(cfg: Settings) -> tuple[int, int]:
+    """What a run's weights take at its peak, and once it has finished. Logs are not counted."""
+    if not cfg.updates:
+        return 0, 0
+    student = shape_of(cfg.student)
+    copies = 3 + sum(use == "ema" for _, use in cfg.other_models())  # the weights and AdamW's two moments, in fp32
+    checkpoint = 4 * copies * (student.lora * cfg.lora_rank or student.parameters)
+    model = _model_bytes(cfg)
+    evaluations = math.ceil(cfg.updates / (cfg.eval_every or cfg.updates))
+    others = model * {"last": 0, "best": min(evaluations, 3), "all": evaluations}[cfg.keep_models]
+    saves_twice = 0 < cfg.save_every < cfg.updates  # a checkpoint is removed only once the next is whole
+    return max(checkpoint + model, 2 * checkpoint if saves_twice else 0) + others, checkpoint + model + others
+
+
+# What would fit
+
+
+def remedies(cfg: Settings, machine: Machine) -> list[str]:
+    """Up to three sets of flags with which the run fits. The first change least of what it learns."""
+    options: list[dict[str, Any]] = []
+    for name, value in {"vllm_memory": None, "micro_batch_tokens": None, "sharding": "auto"}.items():
+        options.append({name: value})  # the plan's own choice
+    options.append({"gradient_checkpointing": True})
+    options += [{"tensor_parallel": size} for size in _engine_sizes(cfg, machine)]
+    options += [{"parallel_episodes": count} for count in (16, 4) if count < cfg.parallel_episodes]
+    free = len(options)
+    if not (cfg.out and files.is_run(Path(cfg.out).expanduser())):  # these cannot change on a resume
+        options += [{"precision": "bf16"}, {"lora_rank": 32}]
+        for part in (2, 4, 8):
+            context = cfg.max_context // part
+            options.append({"max_context": context, "max_new_tokens": max(min(cfg.max_new_tokens, context // 2), 1)})
+
+    found: list[dict[str, Any]] = []
+    for among in (options[:free], options):
+        for parts in (parts for count in (1, 2, 3, 4) for parts in combinations(among, count)):
+            changes = {name: value for part in parts for name, value in part.items() if value != getattr(cfg, name)}
+            if not changes or any(earlier.keys() <= changes.keys() for earlier in found):
+                continue
+            with suppress(UsageError):  # a context of 0, say
+                if not estimate(replace(cfg, **changes), machine).shortfalls():
+                    found.append(changes)
+    flags = []
+    for changes in found[:3]:
+        chosen = estimate(replace(cfg, **changes), machine).chosen
+        flags.append(as_flags({name: chosen.get(name, value) for name, value in changes.items()}))
+    return flags
+
+
+def as_flags(settings: dict[str, Any]) -> str:
+    return " ".join(f"--{name} {str(value).lower()}" for name, value in settings.items())
+
+
+def refusal(cfg: Settings, machine: Machine, shortfalls: list[str]) -> str:
+    """Why the run does not fit, and what would make it."""
+    fixes = remedies(cfg, machine)
+    for gpus in (machine.gpus * 2**doublings for doublings in (1, 2, 3, 4)):
+        if not estimate(cfg, replace(machine, gpus=gpus)).shortfalls():
+            fixes.append(f"{gpus} GPUs")
+            break
+    lines = [f"{cfg.student} does not fit {machine.gpus} GPUs of {machine.gpu_bytes / GIB:.0f} GiB.", *shortfalls]
+    if not fixes:
+        return "\n".join([*lines, "No flag makes it fit. Take a smaller model, or a --teacher_url for a teacher."])
+    return "\n".join([*lines, "It would fit with any one of these lines:", *(f"  {fix}" for fix in fixes)])
+
+
+def smallest_engine(cfg: Settings, machine: Machine) -> int:
+    """The least --tensor_parallel with which the run fits, or 1."""
+    for size in _engine_sizes(cfg, machine):
+        if not estimate(replace(cfg, tensor_parallel=size), machine).shortfalls():
+            return size
+    return 1
+
+
+def _engine_sizes(cfg: Settings, machine: Machine) -> list[int]:
+    if cfg.engine == "transformers":
+        return [1]
+    return vllm_sampler.tensor_parallel_sizes(shape_of(cfg.student).config, machine.local_gpus)
