@@ -58,7 +58,7 @@ class Settings:
     engine: Literal["auto", "vllm", "transformers"] = "auto"  # auto: vLLM where it is installed and has a GPU
     precision: Literal["auto", "bf16", "fp32"] = "auto"  # of the arithmetic; auto: bf16 on a GPU
     packing: Literal["auto", "tree", "rows"] = "auto"  # tree computes shared prefixes once; auto checks it first
-    micro_batch_tokens: int = 8192  # in one forward pass on one rank; a longer row goes alone
+    micro_batch_tokens: int | None = None  # in one pass on one rank (default: what fits a GPU; on a CPU, 8192)
     gradient_checkpointing: bool = True  # keep only each layer's input, and compute the rest again
     vllm_memory: float | None = None  # the share of a GPU that vLLM takes while it is awake (default: one that fits)
     tensor_parallel: int = 1  # so many ranks of a node share one vLLM engine, each with a part of its weights
