@@ -26,7 +26,7 @@ REPLICATE_UP_TO = 4e9  # parameters; a larger frozen model is sharded
 class Body(nn.Module):
     """FSDP's root: a causal model whose forward pass stops before the head."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, sharding: str = "all") -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, sharding: str) -> None:
         """Move and shard a layer at a time, so that neither the host nor a device holds a whole fp32 copy."""
         super().__init__()
         self.model = model

@@ -83,6 +83,7 @@ class VllmSampler:
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         self._engine_ranks = get_tp_group().cpu_group
+        self._engine_ranks.set_timeout(ranks.PATIENCE)
         self._submitted: list[tuple[str, list[int], float, int]] = []  # by this rank, since the last step
         self._futures: dict[str, Future[Reply]] = {}  # of this rank's open requests, by name
         self.sleep()
