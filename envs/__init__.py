@@ -56,6 +56,10 @@ class UsageError(Exception):
     """Bad input. The message names the cause and the fix, and scripts print it without a traceback."""
 
 
+class NotInstalledError(UsageError):
+    """This machine lacks a package, a program or data. A plan for another machine goes on without it."""
+
+
 class EndpointError(RuntimeError):
     """For an environment to raise when its judge or customer has failed. The episode is left out, with no replay."""
 
@@ -248,16 +252,16 @@ def tasks_of(env: Env) -> dict[str, list[Any]]:
 
 def needs_of(name: str, env_args: dict[str, Any]) -> tuple[int, bool]:
     """An environment's `context` and `whole_history`, without making it."""
-    return _class_of(name).needs(env_args)
+    return class_of(name).needs(env_args)
 
 
 def upgraded_args(name: str, env_args: dict[str, Any]) -> dict[str, Any]:
     """The `env_args` of a run that recorded no `revision`, with the defaults that have changed since written out."""
     is_shipped = name.lower() in _BUILT_IN or is_table(name)
-    return _class_of(name).upgrade_args(env_args) if is_shipped else env_args
+    return class_of(name).upgrade_args(env_args) if is_shipped else env_args
 
 
-def _class_of(name: str) -> type[Env]:
+def class_of(name: str) -> type[Env]:
     """`Env` itself if there is no such environment, which `make` will say."""
     with suppress(UsageError), Directory():
         return _find(name)
@@ -268,7 +272,7 @@ def require_packages(extra: str, *packages: str) -> None:
     """Refuse to go on without the packages of one of the project's extras."""
     for package in packages:
         if not importlib.util.find_spec(package):
-            raise UsageError(f'{package} is not installed. In the checkout: pip install ".[{extra}]"')
+            raise NotInstalledError(f'{package} is not installed. In the checkout: pip install ".[{extra}]"')
 
 
 def is_table(name: str) -> bool:

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from envs import UsageError
+from envs import NotInstalledError
 from envs._speaker import Speaker, verdict
 
 ASK = "Reason in <think> </think> tags, then give your answer in <action> </action> tags."
@@ -56,7 +56,7 @@ def data_file(variable: str, dataset: str, name: str) -> Path:
     path = Path(folder).expanduser().resolve() / name
     if not (folder and path.is_file()):
         cause = f"{variable} is {folder}, which has no {name}" if folder else f"{variable} is not set"
-        raise UsageError(
+        raise NotInstalledError(
             f"{cause}. Run `hf download {dataset} --repo-type dataset --local-dir FOLDER`, "
             f"and set {variable} to that folder."
         )

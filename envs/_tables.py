@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 
 import charset_normalizer
 
-from envs import UsageError, require_packages
+from envs import NotInstalledError, UsageError, require_packages
 
 Rows = Iterator[tuple[str, Any]]  # each row after its place, such as "line 3", for messages
 SPREADSHEETS = (".csv", ".tsv", ".txt", ".xlsx")  # these hold a list as text
@@ -220,7 +220,8 @@ def _dataset(source: Path | str, config: str | None) -> Rows:
         loaded = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, config)
     except Exception as error:  # the hub, the cache and each format have errors of their own
         fix = "To choose one of a dataset's configs: --env_args.config NAME"
-        raise UsageError(f"Cannot load {source}: {error.__cause__ or error}\n{fix}") from None
+        kind = NotInstalledError if isinstance(error, ConnectionError) else UsageError
+        raise kind(f"Cannot load {source}: {error.__cause__ or error}\n{fix}") from None
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     # In Arrow's format no image is decoded.
     parts = {str(split): _numbered(_from_arrow(splits[split].with_format("arrow").iter(1024))) for split in splits}

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envs import UsageError
+from envs import NotInstalledError, UsageError
 from envs.redaction import printable
 
 _FORMAT = 1  # raise it whenever an index would come out differently
@@ -118,7 +118,7 @@ def find(full: bool) -> Files:
     names = (f"items_shuffle{size}.json", f"items_ins_v2{size}.json", "items_human_ins.json")
     if missing := [name for name in names if not (folder / name).is_file()]:
         commands = "".join(f"\n  gdown {_DOWNLOADS[name]} -O {name}" for name in missing)
-        raise UsageError(
+        raise NotInstalledError(
             f"{folder} lacks {', '.join(missing)}. Set WEBSHOP_DATA to the folder that holds WebShop's files, "
             f"or run there:\n  pip install gdown{commands}"
         )

@@ -23,7 +23,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, Step, UsageError, alfworld_rules, require_packages
+from envs import Env, NotInstalledError, Step, UsageError, alfworld_rules, require_packages
 from envs._expert import with_thought
 
 _TASK_TYPES = {
@@ -272,7 +272,7 @@ def data_root() -> Path:
 def _check_folder(folder: Path) -> None:
     first_game = next(folder.glob("*/*/game.tw-pddl"), None)
     if first_game is None:
-        raise UsageError(
+        raise NotInstalledError(
             f"No ALFWorld games in {folder}. Run `alfworld-download`, "
             "or set ALFWORLD_DATA to the folder that holds json_2.1.1."
         )

@@ -19,7 +19,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envs import Env, Step, UsageError, require_packages
+from envs import Env, NotInstalledError, Step, UsageError, require_packages
 from envs._expert import with_thought
 from envs._infrastructure import infrastructure
 
@@ -143,7 +143,7 @@ class ScienceWorld(Env):
             raise UsageError(f"--env_args: reasoning must be true or false, not {reasoning!r}.")
         require_packages("scienceworld", "scienceworld", "py4j")
         if not shutil.which("java"):
-            raise UsageError(
+            raise NotInstalledError(
                 "ScienceWorld needs Java, and there is no `java` on the PATH. "
                 "Run `sudo apt-get install default-jre-headless` or `conda install -c conda-forge openjdk`."
             )

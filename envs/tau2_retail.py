@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, Step, UsageError
+from envs import Env, NotInstalledError, Step, UsageError
 from envs._expert import with_thought
 from envs._speaker import DEFAULT_MODEL, Speaker
 from envs.judge import Judge
@@ -251,7 +251,7 @@ def _describe(tool: dict[str, Any]) -> str:
 def _load() -> _Benchmark:
     spec = importlib.util.find_spec("tau2")
     if spec is None:
-        raise UsageError(f"tau2 is not installed. On Python 3.12 or 3.13, run: {_INSTALL}")
+        raise NotInstalledError(f"tau2 is not installed. On Python 3.12 or 3.13, run: {_INSTALL}")
     if not any(Path(p, "domains", "retail").is_dir() for p in spec.submodule_search_locations or []):
         raise UsageError(
             "The installed tau2 is not tau2-bench: the package of that name on PyPI is something else. "
@@ -270,7 +270,7 @@ def _load() -> _Benchmark:
     try:
         return _Benchmark(retail, data)
     except (OSError, ValueError) as error:
-        raise UsageError(
+        raise NotInstalledError(
             f"Cannot read tau2-bench's data in {data}: {str(error)[:300]}\nThe package comes without it. Run "
             "`git clone https://github.com/sierra-research/tau2-bench`, and set TAU2_DATA_DIR to its data folder."
         ) from None

@@ -24,7 +24,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from envs import UsageError
+from envs import NotInstalledError, UsageError
 from envs.shell import _disk, _seccomp
 
 MAX_COMMAND = 100_000  # bytes; Linux takes no argument over 128 kB
@@ -218,7 +218,7 @@ def require(system: str = "/") -> bool:
 def _find(program: str) -> str:
     if path := shutil.which(program):
         return path
-    raise UsageError(f"The sandbox needs `{program}`. Run: sudo apt install bubblewrap util-linux")
+    raise NotInstalledError(f"The sandbox needs `{program}`. Run: sudo apt install bubblewrap util-linux")
 
 
 def _map_users(pid: int) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from envs import Env, Step, UsageError
+from envs import Env, NotInstalledError, Step, UsageError
 from envs._expert import with_thought
 from envs._infrastructure import infrastructure
 from envs.shell._sandbox import Limits, Result, Sandbox, require
@@ -144,12 +144,12 @@ class Shell(Env):
         if missing := [name for name in packages if not any(os.path.lexists(folder / name) for folder in folders)]:
             where = "" if self._system == "/" else f" in {self._system}"
             wanted = " ".join(sorted({packages[name] for name in missing}))
-            raise UsageError(f"These tasks need {', '.join(missing)}{where}. Run: sudo apt install {wanted}")
+            raise NotInstalledError(f"These tasks need {', '.join(missing)}{where}. Run: sudo apt install {wanted}")
 
     def data_folder(self, variable: str, fix: str) -> Path:
         value = os.environ.get(variable)
         if not (value and (folder := Path(value).expanduser().resolve()).is_dir()):
-            raise UsageError(f"{variable} is {f'{value}, which is no folder' if value else 'not set'}. {fix}")
+            raise NotInstalledError(f"{variable} is {f'{value}, which is no folder' if value else 'not set'}. {fix}")
         hidden = self._system == "/" and folder.parts[1:3] in (("usr", "local"), ("usr", "src"))
         if folder.is_relative_to(Path(self._system, "usr")) and not hidden:
             raise UsageError(f"The sandbox would show the solutions in {folder}. Move them, and set {variable}.")

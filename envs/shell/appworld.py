@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import Env, Step, UsageError
+from envs import Env, NotInstalledError, Step, UsageError
 from envs._infrastructure import infrastructure
 from envs.shell import _appworld_server, _sandbox
 
@@ -55,7 +55,9 @@ class AppWorld(Env):
             if type(value) is not int or not 0 < value <= 1_000_000:
                 raise UsageError(f"--env_args: {name} must be a whole number from 1 to 1000000, not {value!r}.")
         if not (venv := os.environ.get("APPWORLD_VENV")):
-            raise UsageError(f"AppWorld needs a virtual environment of its own. Run: {_appworld_server.INSTALL}.")
+            raise NotInstalledError(
+                f"AppWorld needs a virtual environment of its own. Run: {_appworld_server.INSTALL}."
+            )
         self._installation = _appworld_server.locate(Path(venv).expanduser().absolute())
         self._data = (Path(os.environ.get("APPWORLD_ROOT") or ".").expanduser() / "data").resolve()
         for name in ("tasks", "base_dbs", "api_docs", *(f"datasets/{split}.txt" for split in _SPLITS)):

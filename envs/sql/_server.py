@@ -25,7 +25,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from envs import UsageError
+from envs import NotInstalledError, UsageError
 from envs.redaction import printable
 
 PREFIX = "cleanopd"  # of every database and account that we make
@@ -128,7 +128,9 @@ def _check(address: object) -> None:
 
     if address is None:
         if not shutil.which("mysqld"):
-            raise UsageError(f'No mysqld. {_INSTALL}, or name a server: --env_args \'{{"server": "USER@HOST"}}\'.')
+            raise NotInstalledError(
+                f'No mysqld. {_INSTALL}, or name a server: --env_args \'{{"server": "USER@HOST"}}\'.'
+            )
         return
     if not (isinstance(address, str) and re.fullmatch(r"[^:@]+@(/.+|[\w.-]+(:\d{1,5})?)", address)):
         # The value is not repeated here, since it may hold a password.

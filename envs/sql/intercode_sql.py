@@ -14,7 +14,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from envs import Env, Step, UsageError, require_packages
+from envs import Env, NotInstalledError, Step, UsageError, require_packages
 from envs._expert import with_thought
 from envs._infrastructure import infrastructure
 from envs.sql._database import Database, Result, unfenced
@@ -204,7 +204,7 @@ def _statements(dump: str) -> list[str]:
 
 def _find(root: str, name: str) -> Path:
     if not root:
-        raise UsageError(f"INTERCODE_DATA is not set. {_GET_DATA}")
+        raise NotInstalledError(f"INTERCODE_DATA is not set. {_GET_DATA}")
     if not (paths := sorted(Path(root).expanduser().rglob(name))):
         raise UsageError(f"No {name} under {root}. {_GET_DATA}")
     return paths[0]

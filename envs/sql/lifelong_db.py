@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import Env, Step, UsageError, require_packages
+from envs import Env, NotInstalledError, Step, UsageError, require_packages
 from envs._expert import with_thought
 from envs._infrastructure import infrastructure
 from envs.sql._database import Database, Result, unfenced
@@ -193,7 +193,7 @@ def _load(root: str) -> dict[str, _Task]:
     import pyarrow.parquet
 
     if not root:
-        raise UsageError(f"LIFELONG_DATA is not set. {_GET_DATA}")
+        raise NotInstalledError(f"LIFELONG_DATA is not set. {_GET_DATA}")
     files = sorted(Path(root).expanduser().absolute().rglob("*.parquet"))
     if not (paths := [path for path in files if "db_bench" in path.parent.name + path.name]):
         raise UsageError(f"No db_bench/*.parquet under {root}. {_GET_DATA}")
