@@ -46,7 +46,7 @@ from common.episodes import Episode, Turn, flatten, success_rate
 from common.policy import Student
 from common.run import Result, Run, files, folder, main, resolve, saved
 from common.run.stage import train_stage
-from common.settings import OF_PROMPTS, Settings, require
+from common.settings import OF_PROMPTS, OtherModels, Settings, require
 
 
 @dataclass
@@ -99,6 +99,11 @@ class Config(Settings):
         if self.schedule in ("gap", "fixed", "sod"):
             unused["schedule_updates"] = f"--schedule {self.schedule} does not depend on time."
         return unused
+
+    def other_models(self) -> OtherModels:
+        if not self.updates:
+            return []
+        return [(self.teacher, "served" if self.teacher_url else "trained" if self.trains_teacher else "frozen")]
 
 
 # These replace the defaults above when the student is a tiny model, as it is without --student.

@@ -61,7 +61,7 @@ from common.privileged.embedding import embedder
 from common.privileged.memory import Found, Memory, Record, Trace
 from common.rollouts import Player
 from common.run import Result, Run, Stream, files, folder, in_epochs, main
-from common.settings import Settings, require
+from common.settings import OtherModels, Settings, require
 from envs import after_reasoning
 
 
@@ -120,6 +120,10 @@ class Config(Settings):
         unused = {"slow_loop": ["teacher", "loss"], "maintenance": ["maintenance_turns", "listed_records"]}
         reason = f"--without {self.without} takes that part away"
         return super().without_effect() | dict.fromkeys(unused.get(self.without or "", []), reason)
+
+    def other_models(self) -> OtherModels:
+        embedder: OtherModels = [(self.embedder, "embedder")]
+        return [*embedder, (self.student, "frozen")] if self.updates and self.teacher == "frozen" else embedder
 
 
 LAPTOP: dict[str, Any] = {  # these replace the defaults above if the student is a tiny model, or was trained from one

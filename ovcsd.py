@@ -51,7 +51,7 @@ from common.privileged.skills import Skills
 from common.rollouts import Branch, Player
 from common.run import Result, Run, folder, main
 from common.run.files import read_lines
-from common.settings import Settings
+from common.settings import OtherModels, Settings
 from envs import Env, after_reasoning
 from envs.mix import action_in
 
@@ -101,6 +101,9 @@ class Config(Settings):
         if not self.attempts:
             unused |= dict.fromkeys(["anchors", "max_anchor_depth"], "with --attempts 0, the root is the only anchor.")
         return super().without_effect() | unused
+
+    def other_models(self) -> OtherModels:
+        return [(self.student, "frozen")] if self.updates and self.reference_weight else []
 
 
 LAPTOP = {  # replaces the defaults above if the student is one of the tiny models, or was trained from one

@@ -61,7 +61,7 @@ from common.run import Result, Run, folder, main, records, resolve
 from common.run.files import read_lines
 from common.run.metrics import pass_at
 from common.run.records import TaskId
-from common.settings import Settings, require
+from common.settings import OtherModels, Settings, require
 from envs import Env, after_reasoning, provides
 from envs.mix import action_in
 from envs.passcode import Passcode
@@ -172,6 +172,17 @@ class Config(Settings):
         ]
         unused = {name: reason for applies, names, reason in rules if applies for name in names.split()}
         return super().without_effect() | unused
+
+    def other_models(self) -> OtherModels:
+        names = listed(self.pool_models)
+        if any(kind in WRITTEN for kind in self.kinds) and not self.writer_url:
+            names.append(self.student if self.writer == "student" else self.writer)
+        if self.judge and not self.judge_url:
+            names.append(self.student if self.judge == "student" else self.judge)
+        others: OtherModels = [(name, "sampler") for name in names if ":" not in name]  # a function is no model
+        if self.updates and self.grpo_weight < 1 and not self.live_teacher:
+            others.append((self.student, "frozen"))
+        return others
 
 
 LAPTOP = {  # replaces the defaults above if the student is one of the tiny models, or was trained from one

@@ -27,7 +27,7 @@ from common.policy import Policy
 from common.privileged.skills import Skills
 from common.rollouts import Player
 from common.run import Result, Run, main
-from common.settings import Settings, require
+from common.settings import OtherModels, Settings, require
 from common.teachers import agreement
 from envs import after_reasoning
 
@@ -60,6 +60,9 @@ class Config(Settings):
         if self.context != "hint":
             unused["skills"] = f"--context is {self.context}."
         return super().without_effect() | unused
+
+    def other_models(self) -> OtherModels:
+        return [] if self.teacher_weights == "live" else [(self.student, self.teacher_weights)]
 
 
 LAPTOP = {

@@ -20,7 +20,7 @@ from common.privileged.embedding import Embed, embedder
 from common.privileged.memory import Memory, Record, Trace
 from common.rollouts import Player
 from common.run import Result, Run, Stream, main
-from common.settings import Settings, require
+from common.settings import OtherModels, Settings, require
 
 
 @dataclass
@@ -52,6 +52,9 @@ class Config(Settings):
         unused += ["lr", "lr_schedule", "warmup_updates", "weight_decay", "max_grad_norm", "eval_every", "save_every"]
         unused += ["keep_models", "best_split", "packing", "micro_batch_tokens", "gradient_checkpointing"]
         return super().without_effect() | dict.fromkeys(unused, "this baseline trains nothing")
+
+    def other_models(self) -> OtherModels:
+        return [(self.embedder, "embedder")]
 
 
 LAPTOP = {

@@ -27,7 +27,7 @@ from common.episodes import Episode, Turn, flatten
 from common.logits import sampled_kl
 from common.privileged.skills import Skills
 from common.run import Result, Run, main
-from common.settings import Settings
+from common.settings import OtherModels, Settings
 
 
 @dataclass
@@ -65,6 +65,9 @@ class Config(Settings):
         if not self.grpo_weight:
             unused["clip"] = "--grpo_weight 0 drops the clipped term."
         return super().without_effect() | unused
+
+    def other_models(self) -> OtherModels:
+        return [(self.student, "frozen")] if self.updates and self.reference_weight else []
 
 
 LAPTOP = {

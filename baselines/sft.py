@@ -23,7 +23,7 @@ from common.episodes import Episode, flatten, success_rate, without_env_errors
 from common.rollouts import Player
 from common.run import Result, Run, main, resolve
 from common.run.metrics import counted
-from common.settings import Settings, require
+from common.settings import OtherModels, Settings, require
 from envs import Env, provides
 from envs.tools import as_schemas
 
@@ -50,6 +50,9 @@ class Config(Settings):
         if self.teacher:
             return super().without_effect()
         return super().without_effect() | {"group_size": "without --teacher, each task has one demonstration."}
+
+    def other_models(self) -> OtherModels:
+        return [(self.teacher, "sampler")] if self.teacher else []
 
 
 LAPTOP = {

@@ -3,6 +3,8 @@
 command_line.py    `main` reads the flags and starts a script; _defaults.py gives what they leave out
 loop.py            `Run`: start-up checks, the order of tasks, and what happens between two updates
 _machine.py        what `auto` means here, and the checks of GPUs, threads and disk
+budget.py          the memory and disk that a run needs, from configs alone
+dry_run.py         a script's checks without its models, for --print_config and tools.plan
 _evaluation.py     success on held-out tasks; metrics.py describes episodes
 _logs.py           metrics and sample episodes; charts.py and report.py draw them, and health.py warns
 folder.py          writing the run folder, and the rules for resuming; files.py reads it

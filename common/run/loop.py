@@ -90,7 +90,7 @@ class Run(Generic[_Config]):
             folder.check(self.folder, self._recorded, self._extendable, self._free)
             cleanup.enter_context(folder.lock(self.folder))
             self._check_origin()
-            cleanup.enter_context(_machine.checked(self.cfg, self.folder, self.saved_update()))
+            self._chosen = cleanup.enter_context(_machine.checked(self.cfg, self.folder, self.saved_update()))
             self._logs = cleanup.enter_context(closing(Logs(self.cfg, self.folder)))
             self._cleanup = cleanup.pop_all()
         return self
@@ -121,7 +121,8 @@ class Run(Generic[_Config]):
         if ranks.DEVICE.type == "cuda":
             torch.cuda.set_device(ranks.DEVICE)
         sampler = VllmSampler if self.cfg.engine == "vllm" else TransformersSampler
-        self._player = saved.frozen(replace(self.cfg, student=self.start), self._pool, self.chat, sampler)
+        cfg = replace(self.cfg, student=self.start, **self._chosen)  # not recorded: a resume chooses again
+        self._player = saved.frozen(cfg, self._pool, self.chat, sampler)
         return self._player
 
     def load_teacher(self, name: str, **options: Any) -> Policy:
