@@ -40,5 +40,5 @@ install: .venv/.test
 .venv/trl/.installed: .venv/.alfworld
 	$(PYTHON) -m venv .venv/trl
 	.venv/trl/bin/python -m pip install --quiet --upgrade trl \
-		$$(.venv/bin/python -m pip freeze | grep -iE '^(torch|alfworld|textworld|fast.downward.textworld)==')
+		$$(.venv/bin/python -m pip freeze | grep -iE '^(torch|alfworld|textworld|fast.downward.textworld)==' | cut -d+ -f1)
 	touch $@

@@ -64,7 +64,8 @@ class Job:
         PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         arguments = [f"--{k}={v if isinstance(v, str | Path) else json.dumps(v)}" for k, v in settings.items()]
-        shared = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())}
+        shared = {**os.environ, "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        shared["MASTER_PORT"] = str(free_port())
         self.ranks = [
             PROCESSES.Process(
                 target=rank_main, args=(module, arguments, before, shared | {"RANK": str(rank)}, self._log.name)

@@ -8,6 +8,7 @@ import argparse
 import filecmp
 import hashlib
 import importlib
+import math
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
@@ -47,6 +48,8 @@ def configure(model: str, flags: list[str]) -> Config:
     """The flags, over the settings of the model's run if it has one."""
     own = saved.config(Config, model, **_NOT_TRAINING, memory=None)
     own.eval_tasks = own.eval_tasks or Settings.eval_tasks
+    # The run may have had more GPUs.
+    own.tensor_parallel = math.gcd(own.tensor_parallel, ranks.LOCAL_SIZE) if own.engine == "vllm" else 1
     cfg = parse(Config, {}, [f"--student={own.student}", *flags], inherited=asdict(own) if own.env else None)
     require(cfg.env, f"{model} is in no run folder, so give --env.")
     is_limited = any(flag.startswith("--eval_tasks") for flag in flags) or cfg.eval_tasks != own.eval_tasks
