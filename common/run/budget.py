@@ -6,9 +6,8 @@ All sizes are in bytes.
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ GIB = 2**30
 ERROR = 0.15  # the tests hold the tensors that are counted here within this share of a run's on fake CUDA tensors
 _MICRO_BATCHES = (32768, 16384, 8192, 4096, 2048)  # beyond the first, packing gains nothing more
 _PROCESS = 4 * GIB  # assumed: the host RAM of one rank, with torch, CUDA's libraries and vLLM
+_GROWING = "its cache and activations"  # transformers' cache grows with the episodes, which may stay far shorter
 
 Items = dict[str, float]  # bytes, by what takes them
 
@@ -69,6 +69,9 @@ class Shape:
         return 2 * self.active * tokens + 2 * self.head * reply_tokens + 4 * self.queries * pairs
 
 
+_Others = list[tuple[str, str, Shape]]  # each model's name, use and shape
+
+
 @dataclass
 class Need:
     """One limit that a run must keep to."""
@@ -84,11 +87,11 @@ class Plan:
     """The items are those of one GPU. What is `held` counts towards both peaks."""
 
     chosen: dict[str, Any]  # the settings that depend on the machine, given or chosen
-    held: Items
-    training: Items
-    rollout: Items
-    needs: dict[str, Need]
-    cached_tokens: int  # that one vLLM engine has room for
+    held: Items = field(default_factory=dict)
+    training: Items = field(default_factory=dict)
+    rollout: Items = field(default_factory=dict)
+    needs: dict[str, Need] = field(default_factory=dict)  # train, rollout, host, and vllm
+    cached_tokens: int = 0  # that one vLLM engine has room for
 
     @property
     def held_tensors(self) -> float:
@@ -172,9 +175,9 @@ def _shape(name: str) -> Shape:
     )
 
 
-def other_shapes(cfg: Settings) -> list[tuple[str, str, Shape]]:
+def other_shapes(cfg: Settings) -> _Others:
     """Of `cfg.other_models`. One that cannot be read is left out: loading it will say why, if the run needs it."""
-    shapes = []
+    shapes: _Others = []
     for name, use in dict.fromkeys(cfg.other_models()):
         with suppress(UsageError):
             shapes.append((name, use, shape_of(name)))
@@ -186,6 +189,7 @@ def other_shapes(cfg: Settings) -> list[tuple[str, str, Shape]]:
 
 def estimate(cfg: Settings, machine: Machine) -> Plan:
     """At the longest lengths that `cfg` allows. What is left open is chosen so that it fits with room for the error."""
+    student = shape_of(cfg.student)
     others = other_shapes(cfg)
     shardings = [cfg.sharding]
     if cfg.sharding == "auto":  # within a node, no weight crosses the network in a pass
@@ -193,118 +197,124 @@ def estimate(cfg: Settings, machine: Machine) -> Plan:
     sizes = [size for size in _MICRO_BATCHES if size >= min(cfg.max_context, 8192)]  # a longer row goes alone anyway
     for sharding in shardings:
         for size in [cfg.micro_batch_tokens] if cfg.micro_batch_tokens else sizes:
-            plan = _plan(cfg, machine, others, sharding, size)
+            plan = Plan({"sharding": sharding, "micro_batch_tokens": size})
+            shards = machine.local_gpus if sharding == "node" else machine.gpus
+            tokens = max(size, cfg.max_context)
+            _add_training(plan, cfg, machine, student, others, shards, tokens)
+            _add_rollout(plan, cfg, machine, student, others, tokens)
+            _add_host(plan, cfg, machine, student)
             if not plan.shortfalls() and (1 + ERROR) * plan.training_tensors + machine.reserve <= machine.gpu_bytes:
                 return plan
     return plan
 
 
-def _plan(cfg: Settings, machine: Machine, others: list[tuple[str, str, Shape]], sharding: str, size: int) -> Plan:
-    student = shape_of(cfg.student)
-    shards = machine.local_gpus if sharding == "node" else machine.gpus
+def _add_training(
+    plan: Plan, cfg: Settings, machine: Machine, student: Shape, others: _Others, shards: int, tokens: int
+) -> None:
     number = _number_bytes(cfg)
-    trained = student.lora * cfg.lora_rank or student.parameters
+    trained = student.lora * cfg.lora_rank or student.parameters  # these are fp32
     weights = (4 * trained + (number * student.parameters if cfg.lora_rank else 0)) / shards
-
-    held: Items = {}
     scorers = []  # the models that make forward passes, each with whether it is sharded
     if "lr" not in cfg.without_effect():  # otherwise the script only samples, and loads no trainer
-        held["the student's weights"] = weights
+        plan.held["the student's weights"] = weights
         scorers.append((student, shards > 1))
     if cfg.updates:
-        held["AdamW's moments"] = 8 * trained / shards
+        plan.held["AdamW's moments"] = 8 * trained / shards
+        plan.training["gradients"] = 4 * trained / shards
     for name, use, shape in others:
-        is_sharded = use != "embedder" and shards > 1 and (use == "ema" or shape.parameters > placement.REPLICATE_UP_TO)
         if use == "ema":
-            held["the moving average"] = weights
-        elif use in ("frozen", "trained", "embedder"):
-            held[f"{name}, frozen"] = number * shape.parameters / (shards if is_sharded else 1)
-        if use in ("frozen", "trained", "ema"):
-            scorers.append((shape, is_sharded))
-
-    moments = _passes(cfg, scorers, shards, max(size, cfg.max_context))
-    training = max(moments, key=_total, default={})
-    if cfg.updates:
-        training = {"gradients": 4 * trained / shards} | training
-    tensors = _total(held) + _total(training)
-    doubt = machine.reserve / 2
-    needs = {"train": Need("Training", tensors + machine.reserve, machine.gpu_bytes, ERROR * tensors + doubt)}
-
-    chosen: dict[str, Any] = {"sharding": sharding, "micro_batch_tokens": size}
-    samplers = [shape for _, use, shape in others if use == "sampler"]
-    moments = []
-    cached_tokens = 0
-    if cfg.engine == "transformers":
-        samplers.append(student)
-    else:
-        engine = number * student.parameters / cfg.tensor_parallel
-        workspace = GIB + number * 16384 * student.features / cfg.tensor_parallel  # assumed: its longest step
-        token = max(number * student.kv_cache / min(cfg.tensor_parallel, student.kv_heads), 1)
-        least = engine + workspace + token * cfg.max_context  # with less, vLLM does not start
-        # The usual share, or more where it would hold under four whole contexts, or less where the rest needs it.
-        wanted = max(Settings().vllm_share * machine.gpu_bytes, least + 3 * token * cfg.max_context)
-        room = machine.gpu_bytes - machine.reserve - (1 + ERROR) * _total(held)
-        percent = max(round(100 * min(wanted, room) / machine.gpu_bytes), math.ceil(100 * least / machine.gpu_bytes))
-        chosen["vllm_memory"] = cfg.vllm_memory or percent / 100
-        share = chosen["vllm_memory"] * machine.gpu_bytes
-        cached_tokens = int(max(share - engine - workspace, 0) / token)
-        needs["vllm"] = Need("Within --vllm_memory, vLLM", least, share, workspace)
-        in_transit = 2 * number * max(student.head, student.layer)  # before the cache wakes
-        moments = [{"vLLM's share": share}, {"vLLM's weights": engine, "weights in transit": in_transit}]
-    for shape in samplers:  # transformers' cache grows with the episodes, which may stay far shorter
-        episodes = min(cfg.parallel_episodes, math.ceil(cfg.tasks_per_update * cfg.group_size / machine.gpus))
-        cache = number * shape.kv_cache * episodes * cfg.max_context
-        step = number * max(size, cfg.max_context) * shape.features
-        moments.append({"a sampler's weights": number * shape.parameters, "its cache and activations": cache + step})
-    rollout = max(moments, key=_total)
-    error = ERROR * _total(held) + rollout.get("its cache and activations", 0) + doubt
-    needs["rollout"] = Need("Rolling out", _total(held) + _total(rollout) + machine.reserve, machine.gpu_bytes, error)
-
-    processes = machine.local_gpus * _PROCESS  # the weights' files are mapped, and shared by all of them
-    export = _model_bytes(cfg) * (1 + 2 / 3 * student.experts / student.parameters)  # splitting experts copies them
-    needs["host"] = Need("A node's RAM", processes + export, machine.host_bytes, processes)
-    return Plan(chosen, held, training, rollout, needs, cached_tokens)
+            plan.held["the moving average"] = weights
+            scorers.append((shape, shards > 1))
+        elif use == "embedder":
+            plan.held[f"{name}, the embedder"] = number * shape.parameters
+        elif use in ("frozen", "trained"):
+            parts = shards if shape.parameters > placement.REPLICATE_UP_TO else 1
+            plan.held[f"{name}, frozen"] = number * shape.parameters / parts
+            scorers.append((shape, parts > 1))
+    if scorers:
+        plan.training |= max(_moments_of_a_pass(cfg, scorers, tokens), key=_total)
+    error = ERROR * plan.training_tensors + machine.reserve / 2
+    plan.needs["train"] = Need("Training", plan.training_tensors + machine.reserve, machine.gpu_bytes, error)
 
 
-def _passes(cfg: Settings, scorers: list[tuple[Shape, bool]], shards: int, tokens: int) -> list[Items]:
-    """The moments at which a micro-batch may take the most. The student is the first of the `scorers`."""
+def _moments_of_a_pass(cfg: Settings, scorers: list[tuple[Shape, bool]], tokens: int) -> list[Items]:
+    """Those at which a micro-batch may take the most. The student is the first of the `scorers`."""
     number = _number_bytes(cfg)
-    if not scorers:
-        return []
-    student = scorers[0][0]
+    (student, student_is_sharded), *teachers = scorers
     chunk_logits = min(logits.CHUNK_TOKENS * student.head // student.width, logits.CHUNK_LOGITS["cuda"] // 2)
     chunk = 30 * chunk_logits  # bytes for each, in the backward pass of a whole KL, which takes the most
     moments: list[Items] = []
     for shape, is_sharded in scorers:  # a forward pass without gradients
         gathered = number * (shape.root + 3 * shape.layer) if is_sharded else 0
-        moments.append(
-            {
-                "a scoring model's gathered weights": gathered,
-                "its activations": chunk + number * tokens * shape.features,
-            }
-        )
+        activations = max(chunk, number * tokens * shape.features)
+        moments.append({"a scoring model's gathered weights": gathered, "its activations": activations})
     if not cfg.updates:
         return moments
 
-    learns = not cfg.lora_rank
-    heads = sum(number * shape.head for shape, is_sharded in scorers[1:] if is_sharded)  # a whole KL needs them
-    if cfg.gradient_checkpointing:
-        kept = {"each layer's input": number * tokens * student.width * student.layers}
-    else:
-        kept = {"each layer's activations": number * tokens * student.features * student.layers * 4 / 3}
-    if shards > 1:  # two layers are gathered, and one's gradient is copied to fp32 to be summed over the ranks
-        root = number * student.root + heads
-        layers = student.layer * (2 * number + learns * (number + 4))
+    gradient = 0 if cfg.lora_rank else number  # bytes for a weight's gradient, as the backward pass makes it
+    summed = 0 if cfg.lora_rank else 4  # and as it is summed, over chunks or ranks
+    if student_is_sharded:  # the root is gathered throughout, and two layers are at a time
+        root = number * (student.root + sum(shape.head for shape, is_sharded in teachers if is_sharded))
+        layers = (2 * number + gradient + summed) * student.layer
     else:  # autocast keeps a copy of each fp32 weight
-        root = number * student.parameters * learns
-        layers = 4 * student.layer * learns
-    at_head = {"the head's gradient": learns * 4 * student.head, "a chunk of logits": chunk}
-    in_layer = {"the head's gradient": learns * number * student.head}
-    in_layer["one layer's activations and their gradients"] = number * tokens * student.features * 5 / 3
-    moments.append({"gathered weights": root} | kept | at_head)
-    moments.append({"gathered weights": root + layers} | kept | in_layer)
-    moments.append({"gathered weights": root, "their gradients, to be summed": learns * (number + 4) * student.root})
-    return moments
+        root = gradient * student.parameters
+        layers = summed * student.layer
+    if cfg.gradient_checkpointing:
+        kept: Items = {"each layer's input": number * tokens * student.width * student.layers}
+    else:
+        kept = {"each layer's activations": 4 / 3 * number * tokens * student.features * student.layers}
+    at_head = {"the head's gradient": summed * student.head, "a chunk of logits": chunk}
+    in_layer: Items = {"the head's gradient": gradient * student.head}
+    in_layer["one layer's activations, with gradients"] = 5 / 3 * number * tokens * student.features
+    at_end = {"the embedding's and the head's gradients": (gradient + summed) * student.root}
+    return [
+        *moments,
+        {"gathered weights": root} | kept | at_head,
+        {"gathered weights": root + layers} | kept | in_layer,
+        {"gathered weights": root} | at_end,
+    ]
+
+
+def _add_rollout(plan: Plan, cfg: Settings, machine: Machine, student: Shape, others: _Others, tokens: int) -> None:
+    number = _number_bytes(cfg)
+    moments: list[Items] = []
+    # Those on transformers, each with the length of an episode. An auxiliary model's prompts are assumed.
+    samplers = [
+        (shape, min(4096 + cfg.max_new_tokens, cfg.max_context)) for _, use, shape in others if use == "sampler"
+    ]
+    if cfg.engine == "transformers":
+        samplers.append((student, cfg.max_context))
+    else:
+        weights = number * student.parameters / cfg.tensor_parallel
+        workspace = GIB + number * 16384 * student.features / cfg.tensor_parallel  # assumed: its longest step
+        token = max(number * student.kv_cache / min(cfg.tensor_parallel, student.kv_heads), 1)
+        least = weights + workspace + token * cfg.max_context  # with less, vLLM does not start
+        # The usual share, or more where that would hold under four whole contexts, or less where the rest needs it.
+        wanted = max(cfg.vllm_share * machine.gpu_bytes, least + 3 * token * cfg.max_context)
+        room = machine.gpu_bytes - machine.reserve - (1 + ERROR) * plan.held_tensors
+        percent = max(round(100 * min(wanted, room) / machine.gpu_bytes), math.ceil(100 * least / machine.gpu_bytes))
+        plan.chosen["vllm_memory"] = cfg.vllm_memory or percent / 100
+        share = plan.chosen["vllm_memory"] * machine.gpu_bytes
+        plan.cached_tokens = int(max(share - weights - workspace, 0) / token)
+        plan.needs["vllm"] = Need("Within --vllm_memory, vLLM", least, share, workspace)
+        in_transit = 2 * number * max(student.head, student.layer)  # before the cache wakes
+        moments += [{"vLLM's share": share}, {"vLLM's weights": weights, "weights in transit": in_transit}]
+    episodes = min(cfg.parallel_episodes, math.ceil(cfg.tasks_per_update * cfg.group_size / machine.gpus))
+    for shape, length in samplers:
+        growing = number * (episodes * length * shape.kv_cache + tokens * shape.features)
+        moments.append({"a sampler's weights": number * shape.parameters, _GROWING: growing})
+    plan.rollout = max(moments, key=_total)
+    needed = plan.held_tensors + _total(plan.rollout) + machine.reserve
+    error = ERROR * plan.held_tensors + plan.rollout.get(_GROWING, 0) + machine.reserve / 2
+    plan.needs["rollout"] = Need("Rolling out", needed, machine.gpu_bytes, error)
+
+
+def _add_host(plan: Plan, cfg: Settings, machine: Machine, student: Shape) -> None:
+    """Files of weights are mapped, so they count for nothing. Rank 0 gathers the trained model, to write it."""
+    processes = machine.local_gpus * _PROCESS
+    numbers = student.parameters + 2 / 3 * student.experts  # two of an expert's three matrices are copied, to part them
+    export = _stored_bytes(cfg) * numbers if cfg.updates else 0
+    plan.needs["host"] = Need("In its RAM, a node", processes + export, machine.host_bytes, processes)
 
 
 def _total(items: Items) -> float:
@@ -315,12 +325,12 @@ def _number_bytes(cfg: Settings) -> int:
     return 4 if cfg.precision == "fp32" else 2  # on a GPU, auto is bf16
 
 
+def _stored_bytes(cfg: Settings) -> int:
+    """For a number of a trained model."""
+    return 4 if cfg.lora_rank else _number_bytes(cfg)
+
+
 # Disk
-
-
-def _model_bytes(cfg: Settings) -> int:
-    """Of a trained model, which rank 0 gathers on its host and then writes."""
-    return (4 if cfg.lora_rank else _number_bytes(cfg)) * shape_of(cfg.student).parameters if cfg.updates else 0
 
 
 def disk_bytes(cfg: Settings) -> tuple[int, int]:
@@ -330,7 +340,7 @@ def disk_bytes(cfg: Settings) -> tuple[int, int]:
     student = shape_of(cfg.student)
     copies = 3 + sum(use == "ema" for _, use in cfg.other_models())  # the weights and AdamW's two moments, in fp32
     checkpoint = 4 * copies * (student.lora * cfg.lora_rank or student.parameters)
-    model = _model_bytes(cfg)
+    model = _stored_bytes(cfg) * student.parameters
     evaluations = math.ceil(cfg.updates / (cfg.eval_every or cfg.updates))
     others = model * {"last": 0, "best": min(evaluations, 3), "all": evaluations}[cfg.keep_models]
     saves_twice = 0 < cfg.save_every < cfg.updates  # a checkpoint is removed only once the next is whole
@@ -341,34 +351,32 @@ def disk_bytes(cfg: Settings) -> tuple[int, int]:
 
 
 def remedies(cfg: Settings, machine: Machine) -> list[str]:
-    """Up to three sets of flags with which the run fits. The first change least of what it learns."""
-    options: list[dict[str, Any]] = []
-    for name, value in {"vllm_memory": None, "micro_batch_tokens": None, "sharding": "auto"}.items():
-        options.append({name: value})  # the plan's own choice
-    options.append({"gradient_checkpointing": True})
-    options += [{"tensor_parallel": size} for size in _engine_sizes(cfg, machine)]
-    options += [{"parallel_episodes": count} for count in (16, 4) if count < cfg.parallel_episodes]
-    free = len(options)
+    """Up to three sets of flags with which the run fits. Those that leave its results as they are come first."""
+    values: dict[str, list[Any]] = {"vllm_memory": [None], "micro_batch_tokens": [None], "sharding": ["auto"]}
+    values |= {"gradient_checkpointing": [True], "tensor_parallel": _engine_sizes(cfg, machine)}
+    if _GROWING in estimate(cfg, machine).rollout:
+        values["parallel_episodes"] = [16, 4]
     if not (cfg.out and files.is_run(Path(cfg.out).expanduser())):  # these cannot change on a resume
-        options += [{"precision": "bf16"}, {"lora_rank": 32}]
-        for part in (2, 4, 8):
-            context = cfg.max_context // part
-            options.append({"max_context": context, "max_new_tokens": max(min(cfg.max_new_tokens, context // 2), 1)})
+        values |= {"lora_rank": [32], "max_context": [cfg.max_context // part for part in (2, 4, 8)]}
+        values["precision"] = ["bf16"] if cfg.precision == "fp32" else []
+    candidates: list[dict[str, Any]] = [{}]
+    for name, options in values.items():
+        new = [value for value in options if value != getattr(cfg, name)]
+        candidates += [changes | {name: value} for value in new for changes in candidates]
 
     found: list[dict[str, Any]] = []
-    for among in (options[:free], options):
-        for parts in (parts for count in (1, 2, 3, 4) for parts in combinations(among, count)):
-            changes = {name: value for part in parts for name, value in part.items() if value != getattr(cfg, name)}
-            if not changes or any(earlier.keys() <= changes.keys() for earlier in found):
-                continue
-            with suppress(UsageError):  # a context of 0, say
-                if not estimate(replace(cfg, **changes), machine).shortfalls():
-                    found.append(changes)
-    flags = []
-    for changes in found[:3]:
-        chosen = estimate(replace(cfg, **changes), machine).chosen
-        flags.append(as_flags({name: chosen.get(name, value) for name, value in changes.items()}))
-    return flags
+    for changes in sorted(
+        candidates[1:], key=lambda changes: (len(changes.keys() - files.FREE_SETTINGS), len(changes))
+    ):
+        if len(found) == 3 or any(earlier.keys() <= changes.keys() for earlier in found):
+            continue
+        if changes.get("max_context", math.inf) < 2 * cfg.max_new_tokens:
+            changes["max_new_tokens"] = changes["max_context"] // 2
+        with suppress(UsageError):  # replies of no tokens, say
+            plan = estimate(replace(cfg, **changes), machine)
+            if not plan.shortfalls():
+                found.append({name: plan.chosen.get(name, value) for name, value in changes.items()})
+    return [as_flags(changes) for changes in found]
 
 
 def as_flags(settings: dict[str, Any]) -> str:
@@ -382,7 +390,10 @@ def refusal(cfg: Settings, machine: Machine, shortfalls: list[str]) -> str:
         if not estimate(cfg, replace(machine, gpus=gpus)).shortfalls():
             fixes.append(f"{gpus} GPUs")
             break
-    lines = [f"{cfg.student} does not fit {machine.gpus} GPUs of {machine.gpu_bytes / GIB:.0f} GiB.", *shortfalls]
+    lines = [
+        f"{cfg.student} does not fit this machine, with its {machine.gpus} x {machine.gpu_bytes / GIB:.0f} GiB.",
+        *shortfalls,
+    ]
     if not fixes:
         return "\n".join([*lines, "No flag makes it fit. Take a smaller model, or a --teacher_url for a teacher."])
     return "\n".join([*lines, "It would fit with any one of these lines:", *(f"  {fix}" for fix in fixes)])

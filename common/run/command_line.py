@@ -18,7 +18,7 @@ from jsonargparse import ArgumentError, ArgumentParser, get_loader
 
 from common import ranks
 from common._interrupts import Interrupted, RunError
-from common.run import _defaults, files, folder, places, stopping
+from common.run import _defaults, dry_run, files, folder, places, stopping
 from common.run._defaults import Values
 from common.settings import Settings, require
 from envs import UsageError, name_of
@@ -31,7 +31,7 @@ _S = TypeVar("_S", bound=Settings)
 def main(train: Callable[[_S], object], kind: type[_S], laptop: Values) -> None:
     """Run a script."""
     with errors_as_messages():
-        train(parse(kind, laptop))
+        train(parse(kind, laptop, train=train))
 
 
 def configure(method: ModuleType, **settings: Any) -> Any:
@@ -41,8 +41,17 @@ def configure(method: ModuleType, **settings: Any) -> Any:
     return _combine(method.Config, method.LAPTOP, {}, [], settings, {})
 
 
-def parse(kind: type[_S], laptop: Values, arguments: list[str] | None = None, inherited: Values | None = None) -> _S:
-    """Read the command line. `inherited` are the settings of a run, where those are to be the defaults."""
+def parse(
+    kind: type[_S],
+    laptop: Values,
+    arguments: list[str] | None = None,
+    inherited: Values | None = None,
+    train: Callable[[_S], object] | None = None,
+) -> _S:
+    """Read the command line. `inherited` are the settings of a run, where those are to be the defaults.
+
+    With `train`, --print_config first makes all its checks that need no weights.
+    """
     arguments, changes = split_env_args(sys.argv[1:] if arguments is None else arguments)
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--config", action="append", default=[], type=Path)
@@ -54,12 +63,16 @@ def parse(kind: type[_S], laptop: Values, arguments: list[str] | None = None, in
         return _combine(kind, laptop, inherited or {}, asked.config, flags, changes)
 
     with redirect_stdout(io.StringIO()):  # what is printed may be saved as a --config file
-        values = redact(folder.settings_of(_combine(kind, laptop, inherited or {}, asked.config, flags, changes)))
+        cfg = _combine(kind, laptop, inherited or {}, asked.config, flags, changes)
+    values = redact(folder.settings_of(cfg))
     if asked.help:
         parser = _parser(kind)  # type: ignore[arg-type]
         parser.set_defaults(values)
         parser.print_help()
     else:
+        if train:
+            with redirect_stdout(sys.stderr):
+                dry_run.check(lambda: train(cfg))
         print(yaml.safe_dump(values, sort_keys=False), end="")
     sys.exit(0)
 
@@ -173,7 +186,7 @@ def _parser(kind: type[Settings]) -> ArgumentParser:
     parser = ArgumentParser(
         usage="%(prog)s [--config FILE] [--print_config] [--SETTING VALUE ...]",
         description=f"{kind.__doc__} These defaults are for this command's --student and --env. --config takes a YAML "
-        "file of settings, which flags override, and --print_config shows what would run.",
+        "file of settings, which flags override, and --print_config checks and shows what would run.",
         exit_on_error=False,
         allow_abbrev=False,
     )
