@@ -2,6 +2,7 @@
 
 A *row* is the longest sequence of a chain of turns that extend each other: a growing chat is one row, and a history
 window gives a row a turn. Rows are then padded side by side, or packed as a *tree* that holds shared prefixes once.
+balancing.py decides which rows go together.
 """
 
 import math
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import attention, ranks
+from common import attention, balancing, ranks
 from common.episodes import Episode, Turn, shared_length, turns_of
 
 _Paths = tuple[list[int], Sequence[Sequence[int]]]  # for each row: how many tokens are its own, and where all lie
@@ -68,7 +69,6 @@ class Batch:
 class _Row:
     tokens: "array[int]"  # every rank sorts and compares all rows, which is slow with lists
     turns: list[Turn]
-    shared: int = 0  # how many tokens it has in common with the row before it, in sorted order
 
 
 def split_minibatches(episodes: list[Episode], minibatch_turns: int) -> list[list[Episode]]:
@@ -76,7 +76,10 @@ def split_minibatches(episodes: list[Episode], minibatch_turns: int) -> list[lis
     episodes = [episode for episode in episodes if episode.turns]
     sizes = [len(episode.turns) for episode in episodes]
     count = math.ceil(sum(sizes) / minibatch_turns)
-    return [episodes[part] for part in _even_parts(sizes, count) if episodes[part]]
+    # An episode goes where its middle falls.
+    middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
+    cuts = [bisect_left(middles, sum(sizes) * part / count) for part in range(count)]
+    return [episodes[start:end] for start, end in pairwise([*cuts, len(sizes)]) if start < end]
 
 
 def pack(
@@ -95,82 +98,46 @@ def pack(
         tokens = sum(lengths[turn] for turn in episode.turns)
         weights |= dict.fromkeys(episode.turns, 1 / (tokens * (normaliser or len(nonempty))))
 
-    rows = _merge([turn for turn in turns_of(episodes) if turn not in skip])
-    costs = [len(row.tokens) - (row.shared if tree else 0) for row in rows]
-    fill = _fill_trees if tree else _fill_rows
-    plans = [fill(rows[part], max_tokens) for part in _even_parts(costs, ranks.SIZE)]  # for each rank, its packs
-    own = _padded(plans[ranks.RANK], max(len(plan) for plan in plans))
+    rows, shape = rows_of([turn for turn in turns_of(episodes) if turn not in skip], tree)
     total_tokens = max(sum(lengths.values()), 1)
-    return [replace(_batch(rows, tree, weights, total_tokens), episodes=episodes) for rows in own]
+    batches = []
+    for packs in balancing.rounds(shape, max_tokens, ranks.SIZE):
+        batch = _batch([rows[number] for number in packs[ranks.RANK]], tree, weights, total_tokens)
+        batches.append(replace(batch, episodes=episodes))
+    return batches
 
 
 def pack_here(turns: list[Turn], max_tokens: int, tree: bool) -> list[Batch]:
     """Micro-batches of turns that this rank alone holds. All ranks must call it, and get equally many."""
-    fill = _fill_trees if tree else _fill_rows
-    own = fill(_merge(turns), max_tokens)
-    own = _padded(own, max(ranks.gather(len(own))))
-    return [_batch(rows, tree, dict.fromkeys(turns, 0.0), 1) for rows in own]
+    rows, shape = rows_of(turns, tree)
+    count = max(1, *ranks.gather(len(shape.fill(max_tokens))))
+    packs = sorted(balancing.cut(shape, max_tokens, count), key=shape.size, reverse=True)
+    weights = dict.fromkeys(turns, 0.0)
+    return [_batch([rows[number] for number in numbers], tree, weights, 1) for numbers in packs]
 
 
-def _padded(packs: list[list[_Row]], count: int) -> list[list[_Row]]:
-    """At least `count` packs, and at least one. Those that are added have one token and no turns."""
-    missing = max(count, 1) - len(packs)
-    return packs + [[_Row(array("I", [0]), [])] for _ in range(missing)]
-
-
-def _even_parts(sizes: list[int], count: int) -> list[slice]:
-    """Cut a list into `count` runs of about equal total size. An item goes where its middle falls."""
-    middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
-    cuts = [bisect_left(middles, sum(sizes) * part / count) for part in range(count)]
-    return [slice(start, end) for start, end in pairwise([*cuts, len(sizes)])]
-
-
-def _merge(turns: list[Turn]) -> list[_Row]:
+def rows_of(turns: list[Turn], tree: bool) -> tuple[list[_Row], balancing.Trees | balancing.Padded]:
     """Sorting puts each sequence just before one that extends it, and next to those that share most with it."""
     rows: list[_Row] = []
+    shared = []  # with the row before
     sequences = [array("I", turn.prompt + turn.reply[:-1]) for turn in turns]
     for tokens, turn in sorted(zip(sequences, turns, strict=True), key=lambda pair: pair[0]):
-        shared = shared_length(rows[-1].tokens, tokens) if rows else 0
-        if rows and shared == len(rows[-1].tokens):
+        common = shared_length(rows[-1].tokens, tokens) if rows else 0
+        if rows and common == len(rows[-1].tokens):
             rows[-1].tokens = tokens
             rows[-1].turns.append(turn)
         else:
-            rows.append(_Row(tokens, [turn], shared))
-    return rows
-
-
-def _fill_rows(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
-    packs: list[list[_Row]] = []
-    for row in sorted(rows, key=lambda row: -len(row.tokens)):  # neighbours of like length need little padding
-        if not packs or (len(packs[-1]) + 1) * len(packs[-1][0].tokens) > max_tokens:
-            packs.append([])
-        packs[-1].append(row)
-    return packs
-
-
-def _fill_trees(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
-    """A prefix that spans two packs is computed twice, so a pack that is half full ends where least is shared."""
-    shared = [row.shared for row in rows] + [0]
-    packs = []
-    start = 0
-    while start < len(rows):
-        best = start  # where the pack ends
-        half_full = False  # if it ends there
-        used = shared[start]  # the first row computes its whole prefix
-        for end in range(start + 1, len(rows) + 1):
-            used += len(rows[end - 1].tokens) - shared[end - 1]
-            if used > max_tokens and best > start:
-                break
-            if not half_full or shared[end] <= shared[best]:
-                best = end
-                half_full = 2 * used >= max_tokens
-        packs.append(rows[start:best])
-        start = best
-    return packs
+            rows.append(_Row(tokens, [turn]))
+            shared.append(common)
+    if tree:
+        return rows, balancing.Trees([len(row.tokens) for row in rows], shared)
+    rows.sort(key=lambda row: -len(row.tokens))
+    return rows, balancing.Padded([len(row.tokens) for row in rows])
 
 
 def _batch(rows: list[_Row], tree: bool, weights: dict[Turn, float], total_tokens: int) -> Batch:
-    tokens, paths = _as_tree(rows) if tree else _as_rows(rows)  # paths[r][i]: where token i of row r lies
+    rows = rows or [_Row(array("I", [0]), [])]  # a rank with nothing to do still joins the pass, with one token
+    tokens, paths, own_lengths = _as_tree(rows) if tree else _as_rows(rows)  # paths[r][i]: where token i of row r lies
     turns = []
     positions = []
     for row, path in zip(rows, paths, strict=True):
@@ -179,29 +146,28 @@ def _batch(rows: list[_Row], tree: bool, weights: dict[Turn, float], total_token
     targets = _join([turn.reply for turn in turns])
     per_token = np.repeat([weights[turn] for turn in turns], [len(turn.reply) for turn in turns]).astype(np.float32)
     episode_weights = torch.tensor(per_token, device=ranks.DEVICE)
-    own_lengths = [len(rows[0].tokens), *(len(row.tokens) - row.shared for row in rows[1:])]
-    in_tree = (own_lengths, paths) if tree else None
+    in_tree = (own_lengths, paths) if own_lengths else None
     return Batch(turns, targets, _join(positions), tokens, in_tree, episode_weights, total_tokens)
 
 
-def _as_rows(rows: list[_Row]) -> tuple[dict[str, Tensor], Sequence[Sequence[int]]]:
+def _as_rows(rows: list[_Row]) -> tuple[dict[str, Tensor], Sequence[Sequence[int]], None]:
     width = max(len(row.tokens) for row in rows)
     # Padding goes on the right, where a causal model cannot see it, so there is no mask and no pad id to get wrong.
     padded = _join([row.tokens + array("I", [0]) * (width - len(row.tokens)) for row in rows]).view(len(rows), width)
-    return {"input_ids": padded}, [range(r * width, (r + 1) * width) for r in range(len(rows))]
+    return {"input_ids": padded}, [range(r * width, (r + 1) * width) for r in range(len(rows))], None
 
 
-def _as_tree(rows: list[_Row]) -> tuple[dict[str, Tensor], Sequence[Sequence[int]]]:
+def _as_tree(rows: list[_Row]) -> tuple[dict[str, Tensor], Sequence[Sequence[int]], list[int]]:
     tokens = array("I")
     depths = []  # for each row, the positions of its own tokens
     paths: list[array[int]] = []
-    for row in rows:
-        inherited = paths[-1][: row.shared] if paths else array("I")
+    for number, row in enumerate(rows):
+        inherited = paths[-1][: shared_length(rows[number - 1].tokens, row.tokens)] if paths else array("I")
         depths.append(np.arange(len(inherited), len(row.tokens)))
         own = np.arange(len(tokens), len(tokens) + len(depths[-1]), dtype="I")
         paths.append(inherited + array("I", own.tobytes()))
         tokens += row.tokens[len(inherited) :]
-    return {"input_ids": _join([tokens])[None], "position_ids": _join(depths)[None]}, paths
+    return {"input_ids": _join([tokens])[None], "position_ids": _join(depths)[None]}, paths, list(map(len, depths))
 
 
 def _join(pieces: Sequence[Sequence[int] | np.ndarray]) -> Tensor:

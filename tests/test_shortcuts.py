@@ -3,6 +3,7 @@
 import pickle
 import random
 from array import array
+from collections import Counter
 from concurrent.futures import Future
 
 import pytest
@@ -24,7 +25,7 @@ from support import (
 from common import attention, ranks, sampling
 from common.chat import Chat
 from common.episodes import Episode, Turn, flatten, shared_length, turns_of
-from common.packing import pack
+from common.packing import pack, pack_here
 from common.policy import Policy, Student
 from common.rollouts import Player
 from common.sampling import TransformersSampler
@@ -156,22 +157,78 @@ def test_packs_are_cut_between_tasks_where_they_can_be():
     assert [batch.inputs["input_ids"].numel() for batch in batches] == [704] * 3
 
 
-@pytest.mark.parametrize("tree", [True, False])
-@pytest.mark.parametrize("seed", range(5))
-def test_ranks_get_equal_tokens_however_uneven_the_episodes(tree, seed, monkeypatch):
-    draw = random.Random(seed)
-    episodes = [
-        Episode("", turns=[Turn([number, turn] + [1] * draw.randint(1, 200), [1], []) for turn in range(turns)])
-        for number, turns in enumerate([50] * 4 + [2] * 28)
-    ]
-    monkeypatch.setattr(ranks, "SIZE", 8)
-    shares = []
-    for rank in range(8):
+def by_rank(monkeypatch, size, make_batches):
+    """For each rank, the batches that it makes."""
+    monkeypatch.setattr(ranks, "SIZE", size)
+    plans = []
+    for rank in range(size):
         monkeypatch.setattr(ranks, "RANK", rank)
-        shares.append([turn for batch in pack(episodes, 1000, tree) for turn in batch.turns])
-    assert sorted(id(turn) for share in shares for turn in share) == sorted(map(id, turns_of(episodes)))
-    tokens = [sum(len(turn.prompt) for turn in share) for share in shares]
-    assert max(tokens) < sum(tokens) / 8 + 250
+        plans.append(make_batches())
+    return plans
+
+
+def tokens_in(batch):
+    return batch.inputs["input_ids"].numel()
+
+
+def lock_step_tokens(plans):
+    """Every pass takes all ranks as long as its largest batch."""
+    return sum(len(batches) * max(map(tokens_in, batches)) for batches in zip(*plans, strict=True))
+
+
+@pytest.mark.parametrize("tree", [True, False])
+@pytest.mark.parametrize("seed", range(25))
+def test_all_ranks_get_equally_many_batches_within_the_limit_and_every_turn_once(tree, seed, monkeypatch):
+    draw = random.Random(seed)
+    episodes = random_episodes(seed, draw.choice([0, 1, 5, 30, 30]))
+    limit = draw.choice([1, 20, 40, 80, 1000])
+    skip = {turn for turn in turns_of(episodes) if draw.random() < 0.2}
+    plans = by_rank(monkeypatch, draw.choice([1, 2, 3, 8]), lambda: pack(episodes, limit, tree, skip=skip))
+    assert len({len(plan) for plan in plans}) == 1 and plans[0]
+    batches = [batch for plan in plans for batch in plan]
+    assert Counter(turn for batch in batches for turn in batch.turns) == Counter(set(turns_of(episodes)) - skip)
+    for batch in batches:
+        longest = max((len(turn.prompt + turn.reply) - 1 for turn in batch.turns), default=1)
+        assert tokens_in(batch) <= limit or tokens_in(batch) == longest  # a longer row goes alone
+        assert not tree or tokens_in(batch) == max(distinct(batch.turns), 1)
+
+
+def windows(seed):
+    """A minibatch like ALFWorld's with --history 2, at a tenth of the tokens: 246 turns of two tasks."""
+    draw = random.Random(seed)
+    episodes = []
+    for task, own in [(1, draw.randint(70, 110)), (2, draw.randint(70, 110))]:
+        for member in range(3):
+            prompts = [[task] * 55 + [50 * member + i] + [0] * round(draw.gauss(own, 9)) for i in range(41)]
+            episodes.append(Episode("", turns=[Turn(prompt, [1], []) for prompt in prompts]))
+    return episodes
+
+
+@pytest.mark.parametrize("size", [8, 16])
+@pytest.mark.parametrize("seed", range(3))
+def test_little_of_a_pass_is_lost_to_waiting_and_to_repeated_prefixes(size, seed, monkeypatch):
+    episodes = windows(seed)
+    plans = by_rank(monkeypatch, size, lambda: pack(episodes, 1638, tree=True))
+    computed = sum(tokens_in(batch) for plan in plans for batch in plan)
+    assert computed > 0.98 * lock_step_tokens(plans)
+    assert distinct(turns_of(episodes)) > 0.92 * lock_step_tokens(plans)
+
+    plans = by_rank(monkeypatch, size, lambda: pack(episodes, 1638, tree=False))
+    assert sum(len(turn.prompt) for turn in turns_of(episodes)) > 0.92 * lock_step_tokens(plans)
+
+
+def test_long_rows_run_beside_each_other(monkeypatch):
+    turns = [Turn([number] * length, [1], []) for number, length in enumerate([90, 60, 60, 90, 90, 60, 60, 90])]
+    plans = by_rank(monkeypatch, 4, lambda: pack([Episode("", turns=turns)], 100, tree=True))
+    assert lock_step_tokens(plans) == 4 * (90 + 60)
+
+
+@pytest.mark.parametrize("tree", [True, False])
+def test_a_rank_with_fewer_turns_of_its_own_spreads_them_over_as_many_batches_as_the_others_need(tree, monkeypatch):
+    monkeypatch.setattr(ranks, "gather", lambda count: [count, 3])
+    turns = [Turn([number] * 10, [1], []) for number in range(6)]
+    assert list(map(tokens_in, pack_here(turns, 50, tree))) == [20, 20, 20]
+    assert [batch.turns for batch in pack_here(turns[:1], 50, tree)] == [turns[:1], [], []]
 
 
 @pytest.mark.parametrize("kind", [list, lambda ids: array("I", ids)])
