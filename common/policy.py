@@ -50,9 +50,7 @@ class Policy:
         self.body = placement.Body(self.model, models.compute_dtype(cfg), cfg.sharding)
         self.packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
         placement.check_logprobs(name, self, cfg)
-        if cfg.packing != "rows" and attention.is_plain(self.model):
-            self.packs_trees = _try_tree_packing(self.body)
-        require(self.packs_trees or cfg.packing != "tree", f"{name} cannot be packed as a tree. Use --packing auto.")
+        self._choose_packing(name)
 
     def predict(self, batch: Batch) -> Prediction:
         """One forward pass: next-token distributions at the reply tokens. `common.logits` makes their logits later."""
@@ -161,6 +159,24 @@ class Policy:
 
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""
+
+    def _choose_packing(self, name: str) -> None:
+        """A tree if the model reads one rightly, on this device. Rows take far longer, so say which it is."""
+        if self._cfg.packing == "rows":
+            why = "--packing is rows"
+        elif not attention.is_plain(self.model):
+            why = "it has layers other than plain causal attention"
+        else:
+            error = _tree_error(self.body, self.tokenizer)
+            tolerance = 0.05 if self.body.dtype == torch.bfloat16 else 1e-4
+            self.packs_trees = error <= tolerance
+            attention.use_packed_attention(self.model, self.packs_trees)
+            why = f"a tree changes its hidden states by {error:.2g} of their size, and only {tolerance} is rounding"
+        if self.packs_trees:
+            ranks.say(f"Packing for {name}: a tree.")
+        else:
+            require(self._cfg.packing != "tree", f"{name} cannot be packed as a tree, since {why}. Use --packing auto.")
+            ranks.say(f"Packing for {name}: padded rows, which repeat shared prefixes, since {why}.")
 
 
 @dataclass
@@ -361,27 +377,32 @@ class Student(Policy):
 
 
 @torch.no_grad()
-def _try_tree_packing(body: placement.Body) -> bool:
-    """Switch the model to our attention if, on this device, a packed tree gives what plain rows give."""
-    # On each rank: a prompt with two short replies, which share a masked call, and two too long to join anything.
-    turns = [
-        Turn([rank, 1, 2, 3], [first, *(1 + i % 8 for i in range(length))], [])
-        for rank in range(ranks.SIZE)
-        for first, length in [(7, 2), (8, 3), (9, attention.LONG), (10, attention.LONG)]
-    ]
+def _tree_error(body: placement.Body, tokenizer: Any) -> float:
+    """How far a tree's hidden states are from those of plain rows, relative to their size. Leaves our attention on.
 
-    def hidden(tree: bool) -> Tensor:
-        (batch,) = pack([Episode("", turns=turns)], 10_000, tree)
-        pieces = batch.by_turn(body(batch.inputs).flatten(0, 1)[batch.positions].float())
-        return torch.cat([pieces[turn] for turn in turns if turn in pieces])
+    The turns are text, since on junk a model magnifies rounding. Of each turn the median token counts: rounding may
+    send a few tokens to another expert, but a wrong mask or position moves them all.
+    """
+    rooms = ["kitchen", "garden", "attic", "garage", "cellar", "hall", "office", "shed"]
+    things = ["key", "book", "cat", "letter", "cup", "lamp", "coat", "map"]
+    stories = []
+    for who in ("Ann", "Bob", "Eve", "Tom"):
+        text = " ".join(f"{who} looked for the {thing} in the {room}." for room in rooms for thing in things)
+        stories.append(tokenizer.encode(text, add_special_tokens=False))
+    prompt = tokenizer.encode("Here is a story about a long search.\n")
+    # In the tree's order: short replies, which share a masked call of attention, and last one that has its own.
+    lengths = [16, 16, attention.LONG, attention.LONG]
+    turns = [Turn(prompt, story[:length], []) for story, length in zip(sorted(stories), lengths, strict=True)]
+
+    def hidden(tree: bool) -> dict[Turn, Tensor]:
+        (batch,) = pack_here(turns, 10_000, tree)
+        return batch.by_turn(body(batch.inputs).flatten(0, 1)[batch.positions].float())
 
     as_rows = hidden(tree=False)
     attention.use_packed_attention(body.model)
     as_tree = hidden(tree=True)
-    tolerance = 0.05 if body.dtype == torch.bfloat16 else 1e-4
-    agrees = all(ranks.gather(bool((as_tree - as_rows).norm() <= tolerance * as_rows.norm())))
-    attention.use_packed_attention(body.model, agrees)
-    return agrees
+    errors = [((as_tree[turn] - as_rows[turn]).norm(dim=1) / as_rows[turn].norm(dim=1)).median() for turn in turns]
+    return max(ranks.gather(torch.stack(errors).nan_to_num(math.inf).max().item()))
 
 
 def _from_all_ranks(turns: list[Turn], own: Mapping[Turn, Tensor]) -> dict[Turn, Tensor]:

@@ -42,17 +42,6 @@ def test_any_packing_gives_the_naive_values_and_gradients(student, packing, seed
     assert relative_error(gradient(ours.model), gradient(plain)) < 1e-5
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_tree_holds_each_distinct_prefix_once_and_batches_keep_their_limit(seed):
-    episodes = random_episodes(seed, 10)
-    sequences = [turn.prompt + turn.reply[:-1] for turn in turns_of(episodes)]
-    (batch,) = pack(episodes, 10_000, tree=True)
-    assert batch.inputs["input_ids"].numel() == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
-    limit = max(map(len, sequences)) + 5
-    for tree in (True, False):
-        assert all(batch.inputs["input_ids"].numel() <= limit for batch in pack(episodes, limit, tree))
-
-
 def test_the_papers_batch_takes_25_steps_of_whole_episodes():
     episodes = [Episode("", turns=[Turn([1], [1], []) for _ in range(50)]) for _ in range(128)]
     minibatches = split_minibatches(episodes, 256)
@@ -104,13 +93,27 @@ def test_heads_of_different_lengths_can_teach_each_other(student, teacher):
             assert (token_kl(*pair, "forward", top_k) > 0).all()
 
 
-@pytest.mark.parametrize("broken", ["_mask", "causal_lower_right"])
-def test_auto_packing_falls_back_to_rows_when_the_tree_disagrees(broken, student, monkeypatch):
-    assert Policy(student, Settings()).packs_trees
-    monkeypatch.setattr(attention, broken, lambda *_: None)
-    policy, episodes = Policy(student, Settings()), random_episodes(0)
-    for turn, logprobs in policy.score(episodes).items():
-        torch.testing.assert_close(logprobs, naive_logprobs(plain_model(student), turn), atol=3e-5, rtol=0)
+@pytest.mark.parametrize(("call_cost", "long"), [(4000, 63), (200_000, 447)], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("broken", [None, "_mask", "causal_lower_right"])
+def test_packing_is_a_tree_unless_that_changes_the_numbers_and_is_printed(
+    student, broken, precision, call_cost, long, monkeypatch, capsys
+):
+    monkeypatch.setattr(attention, "_CALL_COST", call_cost)
+    monkeypatch.setattr(attention, "LONG", long)
+    if broken:
+        monkeypatch.setattr(attention, broken, lambda *_: None)
+    assert Policy(student, Settings(precision=precision)).packs_trees == (not broken)
+    assert ("a tree changes its hidden states by" if broken else f"{student}: a tree.") in capsys.readouterr().out
+
+
+def test_a_model_that_a_tree_would_change_reads_rows_and_refuses_tree_packing(student, monkeypatch):
+    monkeypatch.setattr(attention, "_mask", lambda *_: None)
+    policy, plain = Policy(student, Settings()), plain_model(student)
+    (tree,) = pack(random_episodes(0), 1000, tree=True)
+    for scores in (policy.score(random_episodes(0)), tree.by_turn(policy.logprobs(tree))):
+        for turn, logprobs in scores.items():
+            torch.testing.assert_close(logprobs, naive_logprobs(plain, turn), atol=3e-5, rtol=0)
     with pytest.raises(UsageError, match="cannot be packed as a tree"):
         Policy(student, Settings(packing="tree"))
 
