@@ -13,7 +13,8 @@ _Schedule = Literal["constant", "linear", "cosine"]
 #   frozen     it scores replies, and stays on the devices      served     it scores them on a server
 #   trained    it is frozen, after a stage has trained it       sampler    it rolls out, with `run.auxiliary`
 #   ema        it is a moving average of the student            embedder   it turns texts into vectors
-OtherModels = list[tuple[str, Literal["frozen", "trained", "ema", "served", "sampler", "embedder"]]]
+#   state      tensors like the student's trained weights, which are given to `run.remember_weights`
+OtherModels = list[tuple[str, Literal["frozen", "trained", "ema", "served", "sampler", "embedder", "state"]]]
 
 
 @dataclass

@@ -74,8 +74,8 @@ def test_worked_sizes():
 @pytest.mark.parametrize(
     ("cfg", "peak", "held"),
     [
-        (gats.Config("Qwen2.5-7B"), 25.3, 13.5),
-        (gats.Config("Qwen2.5-14B"), 42.0, 23.5),
+        (gats.Config("Qwen2.5-7B", max_context=32768), 25.3, 13.5),
+        (gats.Config("Qwen2.5-14B", max_context=32768), 42.0, 23.5),
         (opd.Config("Qwen2.5-7B", teacher="Qwen2.5-32B", max_new_tokens=16384, max_context=16584), 37.5, 18.3),
     ],
 )
@@ -108,10 +108,21 @@ def test_each_flag_counts(phase, less, more):
     assert gib(replace(cfg, **less), phase) + 0.5 < gib(replace(cfg, **more), phase)
 
 
+def test_a_window_on_the_history_bounds_a_turn_only_where_the_environment_states_its_lengths():
+    def longest(env, history):
+        return budget.longest_turn(gats.Config(env=env, history=history, max_context=32768))
+
+    assert longest("alfworld", 2) == 4096 + 3 * (32768 // 50 + 512)
+    assert longest("alfworld", "all") == longest("ama_bench", 2) == longest(PARITY, 2) == 32768
+
+
 def test_a_reference_is_bf16_and_an_average_is_fp32_on_the_gpus_and_on_disk():
     live, frozen, ema = (opsd.Config("Qwen2.5-7B", teacher_weights=kind) for kind in ("live", "frozen", "ema"))
     held = [budget.estimate(cfg, NODE).held_tensors / 7.6156e9 for cfg in (live, frozen, ema)]
     assert held == pytest.approx([12 / 8, 14 / 8, 16 / 8], rel=1e-3)
+    live.other_models = lambda: [(live.student, "state")] * 2
+    assert budget.estimate(live, NODE).held_tensors / 7.6156e9 == pytest.approx(20 / 8, rel=1e-3)
+    assert budget.disk_bytes(live)[0] / budget.disk_bytes(frozen)[0] == pytest.approx(20 / 12)
     assert budget.disk_bytes(ema)[0] / budget.disk_bytes(frozen)[0] == pytest.approx(16 / 12)
 
 
@@ -267,7 +278,9 @@ def test_a_run_is_refused_before_its_teacher_trains_and_only_beyond_the_error(st
         gats.train(replace(cfg, vllm_memory=0.8))  # 63.4 GiB, beside 20.6 of weights and moments
     with pytest.raises(TeacherTrainsError):
         gats.train(replace(cfg, vllm_memory=0.7))  # 55.4 GiB: too much only with all of the reserve
-    assert "Warning: by an estimate" in capsys.readouterr().out
+    with pytest.raises(TeacherTrainsError):  # turns may stay far shorter than they could be
+        gats.train(replace(cfg, gradient_checkpointing=False, micro_batch_tokens=1024, max_context=32768))
+    assert capsys.readouterr().out.count("Warning: by an estimate") == 2
 
 
 # The docs
@@ -311,6 +324,7 @@ def test_every_full_scale_command_in_the_docs_fits(tmp_path, monkeypatch):
                 cfg = plan.settings_of(script, flags)
             cfg = replace(cfg, engine="vllm")
             students.add(cfg.student)
+            plan.check_models(cfg, machine)
             error = plan.report(cfg, machine)["error"]
             if error:
                 faults.append(f"{file.relative_to(ROOT)}, line {number}: {script} {' '.join(flags)}\n{error}")

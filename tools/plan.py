@@ -96,10 +96,10 @@ def stages_of(cfg: Settings, machine: Machine) -> list[Settings]:
 
 
 def update_seconds(cfg: Settings, machine: Machine, plan: budget.Plan) -> tuple[dict[str, float], str]:
-    """A rough time of an update by phase, and what it assumes: episodes that use half of each limit."""
+    """A rough time by phase, and what it assumes: half of the limit on turns, and a quarter of those on tokens."""
     turns = math.ceil((cfg.max_turns or envs.class_of(cfg.env).max_turns) / 2)
-    reply = math.ceil(cfg.max_new_tokens / 2)
-    prompt = (cfg.max_context - cfg.max_new_tokens) // 2
+    reply = math.ceil(cfg.max_new_tokens / 4)
+    prompt = (plan.longest_turn - cfg.max_new_tokens) // 4
     if cfg.history == "all":  # all turns are one row, which the context must hold
         turns = min(turns, 1 + prompt // reply)
     episodes = cfg.tasks_per_update * cfg.group_size
@@ -121,17 +121,16 @@ def update_seconds(cfg: Settings, machine: Machine, plan: budget.Plan) -> tuple[
         "scoring": max(map(forward, scorers), default=0),  # a turn has one teacher
         "training": (2 if cfg.lora_rank else 3) * forward(student),
     }
-    return seconds, f"{episodes} episodes of {turns} turns, with prompts of {prompt} tokens and replies of {reply}"
+    return seconds, f"{episodes} episodes of {turns} turn(s), with prompts of {prompt} tokens and replies of {reply}"
 
 
 def report(cfg: Settings, machine: Machine) -> dict[str, Any]:
     """Print the plan. Returns its summary, in which `error` says why the run does not fit."""
-    check_models(cfg, machine)
     plan = budget.estimate(cfg, machine)
     print(f"GiB on each of {machine.gpus} GPUs of {machine.gpu_bytes / GIB:.1f}, with {budget.as_flags(plan.chosen)}:")
     always = plan.held | {"the runtime's reserve (assumed)": machine.reserve}
     for title, items in {"always": always, "to train": plan.training, "to roll out": plan.rollout}.items():
-        for number, (item, size) in enumerate(pair for pair in items.items() if pair[1]):
+        for number, (item, size) in enumerate(pair for pair in items.items() if pair[1] >= 0.05 * GIB):
             print(f"  {'' if number else title:12}{size / GIB:6.1f}  {item}")
 
     summary = {f"{phase}_gib": plan.needs[phase].needed / GIB for phase in ("train", "rollout", "host")}
@@ -149,7 +148,7 @@ def report(cfg: Settings, machine: Machine) -> dict[str, Any]:
     summary = {name: round(value, 1) for name, value in (summary | {"disk_gib": disk / GIB}).items()}
 
     print(f"A GPU needs {summary['train_gib']} GiB to train and {summary['rollout_gib']} GiB to roll out.", end=" ")
-    print(f"That is for turns of {cfg.max_context} tokens, and its tensors may be off by {budget.ERROR:.0%}.")
+    print(f"That is for turns of up to {plan.longest_turn} tokens, and its tensors may be off by {budget.ERROR:.0%}.")
     if cfg.engine == "vllm":
         print(f"Each vLLM engine caches {plan.cached_tokens:,} tokens.")
     print(f"A node needs {summary['host_gib']} GiB of RAM, beside what the environment takes.")
@@ -187,6 +186,7 @@ def main(arguments: list[str] | None = None) -> int:
         require(given.gpus % machine.local_gpus == 0, "--gpus must fill whole nodes. Give the right --gpus_per_node.")
         require(not {"-h", "--help", "--print_config"} & set(given.flags), "Give that flag to the script itself.")
         cfg = settings_of(given.script, given.flags)
+        check_models(cfg, machine)
         dry_run.check(lambda: run_script(given.script, given.flags))
         summary = report(cfg, machine)
     except envs.UsageError as error:

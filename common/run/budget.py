@@ -17,11 +17,12 @@ from transformers import AutoModelForCausalLM
 from common import logits, model_names, models, placement, vllm_sampler
 from common.run import files, places
 from common.settings import Settings
-from envs import UsageError
+from envs import UsageError, class_of, needs_of
 
 GIB = 2**30
 ERROR = 0.15  # the tests hold the tensors that are counted here within this share of a run's on fake CUDA tensors
 _MICRO_BATCHES = (32768, 16384, 8192, 4096, 2048)  # beyond the first, packing gains nothing more
+_OPENING = 4096  # assumed: tokens of a first prompt, where nothing else limits them
 _PROCESS = 4 * GIB  # assumed: the host RAM of one rank, with torch, CUDA's libraries and vLLM
 _GROWING = "its cache and activations"  # transformers' cache grows with the episodes, which may stay far shorter
 
@@ -87,6 +88,7 @@ class Plan:
     """The items are those of one GPU. What is `held` counts towards both peaks."""
 
     chosen: dict[str, Any]  # the settings that depend on the machine, given or chosen
+    longest_turn: int  # in tokens
     held: Items = field(default_factory=dict)
     training: Items = field(default_factory=dict)
     rollout: Items = field(default_factory=dict)
@@ -178,7 +180,7 @@ def _shape(name: str) -> Shape:
 def other_shapes(cfg: Settings) -> _Others:
     """Of `cfg.other_models`. One that cannot be read is left out: loading it will say why, if the run needs it."""
     shapes: _Others = []
-    for name, use in dict.fromkeys(cfg.other_models()):
+    for name, use in cfg.other_models():
         with suppress(UsageError):
             shapes.append((name, use, shape_of(name)))
     return shapes
@@ -187,30 +189,37 @@ def other_shapes(cfg: Settings) -> _Others:
 # Memory
 
 
+def longest_turn(cfg: Settings) -> int:
+    """In tokens. An environment asks for a context that holds whole episodes, which a window on them does not fill."""
+    context, whole_history = needs_of(cfg.env, cfg.env_args)
+    if cfg.history == "all" or whole_history or not context:
+        return cfg.max_context
+    observation = context // class_of(cfg.env).max_turns
+    return min(_OPENING + (cfg.history + 1) * (observation + cfg.max_new_tokens), cfg.max_context)
+
+
 def estimate(cfg: Settings, machine: Machine) -> Plan:
     """At the longest lengths that `cfg` allows. What is left open is chosen so that it fits with room for the error."""
     student = shape_of(cfg.student)
     others = other_shapes(cfg)
+    longest = longest_turn(cfg)
     shardings = [cfg.sharding]
     if cfg.sharding == "auto":  # within a node, no weight crosses the network in a pass
         shardings = ["node", "all"] if machine.gpus > machine.gpus_per_node else ["all"]
-    sizes = [size for size in _MICRO_BATCHES if size >= min(cfg.max_context, 8192)]  # a longer row goes alone anyway
+    sizes = [size for size in _MICRO_BATCHES if size >= min(longest, 8192)]  # a longer row goes alone anyway
     for sharding in shardings:
         for size in [cfg.micro_batch_tokens] if cfg.micro_batch_tokens else sizes:
-            plan = Plan({"sharding": sharding, "micro_batch_tokens": size})
-            shards = machine.local_gpus if sharding == "node" else machine.gpus
-            tokens = max(size, cfg.max_context)
-            _add_training(plan, cfg, machine, student, others, shards, tokens)
-            _add_rollout(plan, cfg, machine, student, others, tokens)
+            plan = Plan({"sharding": sharding, "micro_batch_tokens": size}, longest)
+            _add_training(plan, cfg, machine, student, others)
+            _add_rollout(plan, cfg, machine, student, others)
             _add_host(plan, cfg, machine, student)
             if not plan.shortfalls() and (1 + ERROR) * plan.training_tensors + machine.reserve <= machine.gpu_bytes:
                 return plan
     return plan
 
 
-def _add_training(
-    plan: Plan, cfg: Settings, machine: Machine, student: Shape, others: _Others, shards: int, tokens: int
-) -> None:
+def _add_training(plan: Plan, cfg: Settings, machine: Machine, student: Shape, others: _Others) -> None:
+    shards = machine.local_gpus if plan.chosen["sharding"] == "node" else machine.gpus
     number = _number_bytes(cfg)
     trained = student.lora * cfg.lora_rank or student.parameters  # these are fp32
     weights = (4 * trained + (number * student.parameters if cfg.lora_rank else 0)) / shards
@@ -225,15 +234,22 @@ def _add_training(
         if use == "ema":
             plan.held["the moving average"] = weights
             scorers.append((shape, shards > 1))
+        elif use == "state":
+            plan.held["the method's state"] = plan.held.get("the method's state", 0) + 4 * trained / shards
+            plan.training["what it computes from that"] = 4 * trained / shards
         elif use == "embedder":
             plan.held[f"{name}, the embedder"] = number * shape.parameters
         elif use in ("frozen", "trained"):
             parts = shards if shape.parameters > placement.REPLICATE_UP_TO else 1
             plan.held[f"{name}, frozen"] = number * shape.parameters / parts
             scorers.append((shape, parts > 1))
+    error = machine.reserve / 2
     if scorers:
-        plan.training |= max(_moments_of_a_pass(cfg, scorers, tokens), key=_total)
-    error = ERROR * plan.training_tensors + machine.reserve / 2
+        size = plan.chosen["micro_batch_tokens"]
+        usual = max(_moments_of_a_pass(cfg, scorers, size), key=_total)
+        longest = max(_moments_of_a_pass(cfg, scorers, max(size, plan.longest_turn)), key=_total)
+        error += ERROR * (plan.training_tensors + _total(usual)) + _total(longest) - _total(usual)  # it may never come
+        plan.training |= longest
     plan.needs["train"] = Need("Training", plan.training_tensors + machine.reserve, machine.gpu_bytes, error)
 
 
@@ -275,23 +291,23 @@ def _moments_of_a_pass(cfg: Settings, scorers: list[tuple[Shape, bool]], tokens:
     ]
 
 
-def _add_rollout(plan: Plan, cfg: Settings, machine: Machine, student: Shape, others: _Others, tokens: int) -> None:
+def _add_rollout(plan: Plan, cfg: Settings, machine: Machine, student: Shape, others: _Others) -> None:
     number = _number_bytes(cfg)
     moments: list[Items] = []
     # Those on transformers, each with the length of an episode. An auxiliary model's prompts are assumed.
     samplers = [
-        (shape, min(4096 + cfg.max_new_tokens, cfg.max_context)) for _, use, shape in others if use == "sampler"
+        (shape, min(_OPENING + cfg.max_new_tokens, cfg.max_context)) for _, use, shape in others if use == "sampler"
     ]
     if cfg.engine == "transformers":
-        samplers.append((student, cfg.max_context))
+        samplers.append((student, plan.longest_turn))
     else:
         weights = number * student.parameters / cfg.tensor_parallel
         workspace = GIB + number * 16384 * student.features / cfg.tensor_parallel  # assumed: its longest step
         token = max(number * student.kv_cache / min(cfg.tensor_parallel, student.kv_heads), 1)
         least = weights + workspace + token * cfg.max_context  # with less, vLLM does not start
-        # The usual share, or more where that would hold under four whole contexts, or less where the rest needs it.
-        wanted = max(cfg.vllm_share * machine.gpu_bytes, least + 3 * token * cfg.max_context)
-        room = machine.gpu_bytes - machine.reserve - (1 + ERROR) * plan.held_tensors
+        # The usual share, or more where that would hold under four long turns, or less where the rest needs it.
+        wanted = max(cfg.vllm_share * machine.gpu_bytes, least + 3 * token * plan.longest_turn)
+        room = machine.gpu_bytes - 1.5 * machine.reserve - plan.held_tensors
         percent = max(round(100 * min(wanted, room) / machine.gpu_bytes), math.ceil(100 * least / machine.gpu_bytes))
         plan.chosen["vllm_memory"] = cfg.vllm_memory or percent / 100
         share = plan.chosen["vllm_memory"] * machine.gpu_bytes
@@ -301,6 +317,7 @@ def _add_rollout(plan: Plan, cfg: Settings, machine: Machine, student: Shape, ot
         moments += [{"vLLM's share": share}, {"vLLM's weights": weights, "weights in transit": in_transit}]
     episodes = min(cfg.parallel_episodes, math.ceil(cfg.tasks_per_update * cfg.group_size / machine.gpus))
     for shape, length in samplers:
+        tokens = max(plan.chosen["micro_batch_tokens"], length)
         growing = number * (episodes * length * shape.kv_cache + tokens * shape.features)
         moments.append({"a sampler's weights": number * shape.parameters, _GROWING: growing})
     plan.rollout = max(moments, key=_total)
@@ -338,7 +355,7 @@ def disk_bytes(cfg: Settings) -> tuple[int, int]:
     if not cfg.updates:
         return 0, 0
     student = shape_of(cfg.student)
-    copies = 3 + sum(use == "ema" for _, use in cfg.other_models())  # the weights and AdamW's two moments, in fp32
+    copies = 3 + sum(use in ("ema", "state") for _, use in cfg.other_models())  # with AdamW's two moments, in fp32
     checkpoint = 4 * copies * (student.lora * cfg.lora_rank or student.parameters)
     model = _stored_bytes(cfg) * student.parameters
     evaluations = math.ceil(cfg.updates / (cfg.eval_every or cfg.updates))
@@ -368,10 +385,10 @@ def remedies(cfg: Settings, machine: Machine) -> list[str]:
     for changes in sorted(
         candidates[1:], key=lambda changes: (len(changes.keys() - files.FREE_SETTINGS), len(changes))
     ):
-        if len(found) == 3 or any(earlier.keys() <= changes.keys() for earlier in found):
-            continue
         if changes.get("max_context", math.inf) < 2 * cfg.max_new_tokens:
             changes["max_new_tokens"] = changes["max_context"] // 2
+        if len(found) == 3 or any(earlier.keys() <= changes.keys() for earlier in found):
+            continue
         with suppress(UsageError):  # replies of no tokens, say
             plan = estimate(replace(cfg, **changes), machine)
             if not plan.shortfalls():
