@@ -6,6 +6,7 @@ demo: .venv/.core
 	.venv/bin/python gats.py
 
 PYTEST = -m pytest --numprocesses 2 --dist loadfile
+VLLM_PYTEST = $(firstword $(wildcard .venv/vllm/bin/python) .venv/bin/python) -m pytest -m vllm
 QUICK = not (slow or alfworld or benchmark or browser or hub or vllm or gpu)
 
 test: install
@@ -14,7 +15,7 @@ test: install
 # All that `make test` leaves out. vLLM pins its own torch, so it may have an environment of its own.
 test-all: install
 	.venv/bin/python $(PYTEST) -m "not ($(QUICK)) and not vllm"
-	$(firstword $(wildcard .venv/vllm/bin/python) .venv/bin/python) -m pytest -m vllm tests/test_vllm.py
+	$(VLLM_PYTEST) tests/test_fake_gpu.py & fake=$$!; $(VLLM_PYTEST) tests/test_vllm.py; vllm=$$?; wait $$fake && exit $$vllm
 
 bench: .venv/.alfworld .venv/trl/.installed
 	@games=$$(.ci/games) && ALFWORLD_DATA=$$games .venv/bin/python -m bench.speed .venv/trl/bin/python $(ARGS)
