@@ -271,7 +271,7 @@ def test_a_command_that_the_shell_does_not_reach_fails(line, tmp_path):
         ("""python -m envs.check chores --env_args '{"@": 1}'""", "world", "seed"),
         ("python -m tools.compare a b --by @", "seconds", "hours"),
         ("python -m lab.reproduce @", "gats", "cats"),
-        ("python -m bench.gpu --@ 1", "peak_tflops", "watts"),
+        ("python -m tools.rehearse --@ 1 gats.py", "peak_tflops", "watts"),
         ("python -m tools.@ run", "report", "absent"),
         ("python @", "gats.py", "-c pass"),
     ],
