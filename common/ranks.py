@@ -47,7 +47,10 @@ def _connect_nodes(store: dist.Store) -> None:
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     try:
-        dist.ProcessGroupGloo(store, RANK, SIZE, _TIME_TO_CONNECT).barrier().wait()
+        trial = dist.ProcessGroupGloo(store, RANK, SIZE, _TIME_TO_CONNECT)  # connects to every other rank
+        store.set(f"{RANK} is connected", "")
+        store.wait([f"{rank} is connected" for rank in range(SIZE)], _TIME_TO_CONNECT)
+        del trial  # only now, or a slower rank would find it closed
     except RuntimeError as error:
         raise UsageError(
             f"Rank {RANK} cannot reach the other nodes over {os.environ.get('GLOO_SOCKET_IFNAME', 'its network')}: "

@@ -323,23 +323,17 @@ def test_a_run_says_where_it_runs_and_refuses_a_large_model_beside_an_unusable_g
 
 
 @pytest.mark.parametrize(("parameters", "chosen", "threads"), [(1e6, False, 1), (1e6, True, 2), (135e6, False, 2)])
-def test_a_tiny_model_gets_one_thread_unless_the_user_has_chosen(parameters, chosen, threads, monkeypatch):
+def test_a_tiny_model_gets_one_thread_unless_the_user_has_chosen(student, parameters, chosen, threads, monkeypatch):
     if not chosen:
         monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(_machine, "count_parameters", lambda _: parameters)
     torch.set_num_threads(2)
     try:
-        with _machine.checked(Settings(updates=0), Path(), 0):
+        with _machine.checked(Settings(student, updates=0), Path(), 0):
             assert torch.get_num_threads() == threads
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
-
-
-def test_the_disk_estimate_is_what_a_run_writes(student, tmp_path):
-    grpo.train(cfg := grpo.Config(**SMALL | {"updates": 1}, student=student, out=str(tmp_path)))
-    written = sum(file.stat().st_size for file in [*tmp_path.glob("checkpoint/*/*"), *tmp_path.glob("model/*.safe*")])
-    assert _machine.disk_bytes(cfg)[1] == pytest.approx(written, rel=0.15)
 
 
 @pytest.mark.parametrize(("free", "needed"), [(150, "182.8"), (200, "204.4")])

@@ -174,10 +174,19 @@ def test_the_interface_is_loopback_only_if_all_ranks_are_on_one_machine(monkeypa
     assert ranks._interface_towards(addresses) == interface
 
 
+ONE_BAD_INTERFACE = """
+import datetime, os
+os.environ["LOCAL_WORLD_SIZE"] = "1"
+from common import ranks
+ranks._TIME_TO_CONNECT = datetime.timedelta(seconds=2)
+if ranks.RANK == 1:
+    os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+"""
+
+
 def test_an_interface_that_does_not_work_is_named_with_the_fix(settings):
-    before = "import os; os.environ.update(LOCAL_WORLD_SIZE='1', GLOO_SOCKET_IFNAME='missing0')"
-    output = Job("gats", settings, 2, before).wait(2)
-    assert "over missing0" in output and "set GLOO_SOCKET_IFNAME" in output and "Traceback" not in output
+    output = Job("gats", settings, 2, ONE_BAD_INTERFACE).wait(2)
+    assert "over missing0" in output and output.count("set GLOO_SOCKET_IFNAME") == 2 and "Traceback" not in output
 
 
 # Under torchrun

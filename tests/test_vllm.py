@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import requires, version
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.request import urlopen
 
 import pytest
@@ -20,6 +21,7 @@ from forks import free_port, wait_until
 from support import ROOT, SMALL, VOCABULARY, flags, launch, lines, make_model, plain_model
 from transformers import Qwen3MoeConfig, ViTConfig
 
+import gats
 from baselines import grpo, opd
 from common.settings import Settings
 from common.vllm_sampler import _CPU_OPTIONS, VllmSampler, _worth_showing, check_tensor_parallel, tensor_parallel_sizes
@@ -147,6 +149,20 @@ def test_an_engine_is_shared_only_as_its_model_divides(changes, ranks_a_node, si
         check_tensor_parallel(Settings(engine="vllm", tensor_parallel=2 * sizes[-1]), config, ranks_a_node)
     with pytest.raises(UsageError, match="--tensor_parallel 2 needs vLLM"):
         check_tensor_parallel(Settings(engine="transformers", tensor_parallel=2), config, ranks_a_node)
+
+
+def test_a_bad_size_is_refused_before_a_teacher_trains_and_a_good_one_is_not_passed_on(settings, tmp_path, monkeypatch):
+    start = Mock(side_effect=InterruptedError)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("common.run.stage.subprocess.Popen", start)
+    monkeypatch.setattr("common.run._machine.require_packages", Mock())
+    cfg = gats.Config(**settings | {"teacher_score": None, "engine": "vllm", "tensor_parallel": 2})
+    with pytest.raises(UsageError, match=r"--tensor_parallel 2 .* ranks of a node \(1\)"):
+        gats.train(cfg)
+    monkeypatch.setattr("common.ranks.LOCAL_SIZE", 2)
+    with pytest.raises(InterruptedError):
+        gats.train(cfg)
+    assert json.loads(start.call_args.args[0][-1])["tensor_parallel"] == 1
 
 
 @pytest.mark.vllm
