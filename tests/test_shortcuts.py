@@ -209,6 +209,7 @@ def windows(seed):
 def test_little_of_a_pass_is_lost_to_waiting_and_to_repeated_prefixes(size, seed, monkeypatch):
     episodes = windows(seed)
     plans = by_rank(monkeypatch, size, lambda: pack(episodes, 1638, tree=True))
+    assert Counter(turn for plan in plans for batch in plan for turn in batch.turns) == Counter(turns_of(episodes))
     computed = sum(tokens_in(batch) for plan in plans for batch in plan)
     assert computed > 0.98 * lock_step_tokens(plans)
     assert distinct(turns_of(episodes)) > 0.92 * lock_step_tokens(plans)
