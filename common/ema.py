@@ -2,7 +2,6 @@
 
 import torch
 
-from common import lora
 from common.policy import Policy, Student
 from common.rollouts import Player
 
@@ -15,7 +14,6 @@ class Ema(Policy):
 
     def __init__(self, student: Student, player: Player, rate: float) -> None:
         super().__init__(player.cfg.student, player.cfg, player.retell)
-        self.body.show_shards()
         self.parameters = {name: self.model.get_parameter(name) for name in student.parameters}
         self.model.requires_grad_(False)
         self._student = student
@@ -28,7 +26,6 @@ class Ema(Policy):
         if self._version == self._student.version:  # the step was skipped
             return
         self._version = self._student.version
-        self.body.show_shards()  # the update would outdate any gathered copies
         for name, weight in self.parameters.items():
             weight.lerp_(self._student.parameters[name], self._rate)
 
@@ -37,8 +34,4 @@ class Ema(Policy):
 
         In bf16, a hundredth of a small step would be rounded away, and the average would never move.
         """
-        if self._cfg.lora_rank:
-            lora.add_adapters(self.model, self._cfg.lora_rank, self._cfg.seed)
-        else:
-            self.model.requires_grad_(True)
-        self.model.eval()
+        self._make_trainable()

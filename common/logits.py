@@ -14,7 +14,7 @@ from torch import Tensor
 
 CHUNK_TOKENS = 1024  # at most. With far fewer, a GPU spends its time reading the head and not multiplying by it
 CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**23}  # at most, of all models together. 2**28 is 1 GiB in fp32
-_HEAD_ROWS = 8192  # of the head's gradient, which are added to its sum at a time
+_HEAD_ROWS = 4096  # of the head's gradient, which are added to its sum at a time
 _LOWEST = torch.finfo(torch.float32).min  # stands in for -inf where that would make a gradient NaN
 _Result = TypeVar("_Result", Tensor, tuple[Tensor, dict[str, Tensor]])
 

@@ -51,6 +51,7 @@ class Policy:
         self.packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
         placement.check_logprobs(name, self, cfg)
         self._choose_packing(name)
+        self.body.show_shards()
 
     def predict(self, batch: Batch) -> Prediction:
         """One forward pass: next-token distributions at the reply tokens. `common.logits` makes their logits later."""
@@ -160,6 +161,13 @@ class Policy:
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""
 
+    def _make_trainable(self) -> None:
+        if self._cfg.lora_rank:
+            lora.add_adapters(self.model, self._cfg.lora_rank, self._cfg.seed)
+        else:
+            self.model.requires_grad_(True)
+        self.model.eval()  # no dropout, ever: the trainer must score the distribution that the sampler drew from
+
     def _choose_packing(self, name: str) -> None:
         """A tree if the model reads one rightly, on this device. Rows take far longer, so say which it is."""
         if self._cfg.packing == "rows":
@@ -210,7 +218,6 @@ class Student(Policy):
 
     def __init__(self, cfg: Settings) -> None:
         super().__init__(cfg.student, cfg)
-        self.body.show_shards()
         self.parameters = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self.optimizer = torch.optim.AdamW(self.parameters.values(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
         self.version = 0  # counts the changes of the weights
@@ -365,11 +372,7 @@ class Student(Policy):
             self._logprob_gap = torch.cat(gaps).abs().mean().item()
 
     def _prepare(self) -> None:
-        if self._cfg.lora_rank:
-            lora.add_adapters(self.model, self._cfg.lora_rank, self._cfg.seed)
-        else:
-            self.model.requires_grad_(True)
-        self.model.eval()  # no dropout, ever: the trainer must score the distribution that the sampler drew from
+        self._make_trainable()
         if self._cfg.gradient_checkpointing:  # transformers' own switch works only in training mode
             for layer in self.model.modules():
                 if isinstance(layer, GradientCheckpointingLayer):

@@ -6,8 +6,10 @@ have no score. So a row costs its whole length, and the turns of a growing chat 
 
 import json
 import time
-from collections.abc import MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPException
 from typing import Any, Literal
 from urllib.error import HTTPError
@@ -46,13 +48,8 @@ class Server:
         self.gives: Literal["top_k", "sampled"] = "top_k" if k else "sampled"
         self._url = url
         self._likeliest: MutableMapping[Turn, TopK] = WeakKeyDictionary()
-        problem = None
-        try:
+        with self._on_all_ranks(UsageError):
             self._connect(names, cfg.max_context)
-        except _Failure as failure:
-            problem = self._explained(failure)
-        for message in filter(None, ranks.gather(problem)):
-            raise UsageError(message)
 
     def _connect(self, names: list[str], max_context: int) -> None:
         try:
@@ -75,15 +72,8 @@ class Server:
     def score(self, episodes: list[Episode]) -> dict[Turn, Tensor]:
         """The log-probabilities of each turn's reply. Every rank sends a part of the requests."""
         rows = _rows(turns_of(episodes))
-        own = []
-        problem = None
-        with ThreadPoolExecutor(_SIDE_BY_SIDE) as threads:
-            try:
-                own = list(threads.map(self._score_row, ranks.share(rows)))  # a failure cancels those that wait
-            except _Failure as failure:
-                problem = self._explained(failure)
-        for message in filter(None, ranks.gather(problem)):
-            raise RunError(message, together=True)
+        with self._on_all_ranks(partial(RunError, together=True)), ThreadPoolExecutor(_SIDE_BY_SIDE) as threads:
+            own = list(threads.map(self._score_row, ranks.share(rows)))  # a failure cancels those that wait
         scores = {}
         for row, answers in zip(rows, [answers for part in ranks.gather(own) for answers in part], strict=True):
             for turn, (logprobs, likeliest) in zip(row, answers, strict=True):
@@ -146,8 +136,16 @@ class Server:
                 cause = str(error)
         raise _Failure(f"it has not answered in {1 + len(waits)} tries: {cause}")
 
-    def _explained(self, failure: _Failure) -> str:
-        return printable(f"The teacher's server at {self._url} cannot be used: {failure}")
+    @contextmanager
+    def _on_all_ranks(self, error: Callable[[str], Exception]) -> Iterator[None]:
+        """If the server fails one rank, all raise this error."""
+        problem = None
+        try:
+            yield
+        except _Failure as failure:
+            problem = printable(f"The teacher's server at {self._url} cannot be used: {failure}")
+        for message in filter(None, ranks.gather(problem)):
+            raise error(message)
 
 
 def _rows(turns: list[Turn]) -> list[list[Turn]]:
