@@ -17,7 +17,7 @@ from baselines import grpo
 from common import costs
 from common.episodes import Turn, turns_of
 from common.policy import Policy, Student
-from common.run import files
+from common.run import budget, files
 from common.sampling import TransformersSampler
 from common.settings import Settings
 from tools import rehearse
@@ -108,6 +108,12 @@ def test_episodes_are_as_long_as_the_settings_allow(speller, tmp_path, played, m
     assert (found["turns"], found["longest_turn"]) == (4 * len(lengths), cfg.max_context)
     assert found["logprob_gap"] < 1e-4 and found["gradient_norm"] > 0 and all(had_moments)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_window_is_filled_only_as_far_as_the_plan_expects(speller, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "longest_turn", lambda cfg: 300)
+    cfg = grpo.Config(**SMALL | {"history": 1, "tasks_per_update": 1}, student=speller, out=str(tmp_path / "run"))
+    assert rehearse.rehearse(grpo, cfg)["longest_turn"] == 300
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
     torchrun --nproc_per_node 8 -m tools.rehearse gats.py --student Qwen2.5-7B
 
 The script runs as it is, with its own models, environment and loss. But no reply stops before --max_new_tokens, an
-environment that ends is started again until the episode has all its turns, and prompts are filled up to --max_context.
-Every other episode counts as a success, so that no turn is skipped. Then the run is saved, loaded and exported, in a
-folder beside --out that is removed afterwards. The last line of the output is JSON.
+environment that ends is started again until the episode has all its turns, and prompts are filled up to the longest
+that the plan expects. Every other episode counts as a success, so that no turn is skipped. Then the run is saved,
+loaded and exported, in a folder beside --out that is removed afterwards. The last line of the output is JSON.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
+from functools import partialmethod
 from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -60,17 +61,21 @@ def _turn_limit(player: Player) -> int:
     return player.cfg.max_turns or player.pool.env.max_turns
 
 
-def _full_prompt(player: Player, episode: Episode, hint: str) -> list[int]:
-    """A prompt that no later one extends is filled up with the episode's own text. One that is too long is cut."""
+def _full_prompt(player: Player, episode: Episode, hint: str, longest: int) -> list[int]:
+    """A prompt that no later one extends is filled up with the episode's own text, so that its turn is `longest`.
+
+    One that would exceed the context is cut, where a real run would end the episode.
+    """
     cfg = player.cfg
     prompt = _real_prompt(player, episode, hint)
     room = cfg.max_context - cfg.max_new_tokens
     if cfg.history == "all" and episode.turns and len(episode.turns[-1].prompt) == room:
-        return prompt  # the chat has filled the context, so the episode ends here
+        return prompt  # the chat has filled the context, so it does end here
     is_last = len(episode.turns) + 1 == _turn_limit(player)
     filler = []
     if is_last or (cfg.history != "all" and len(episode.turns) >= cfg.history):
-        filler = list(islice(cycle(player.chat.encode(f"{episode.last_reply}\n{episode.opening}\n")), room))
+        text = player.chat.encode(f"{episode.last_reply}\n{episode.opening}\n")
+        filler = list(islice(cycle(text), max(longest - cfg.max_new_tokens - len(prompt), 0)))
     ending = prompt[-min(_ENDING, room) :]
     return (prompt[: -len(ending)] + filler)[: room - len(ending)] + ending
 
@@ -124,12 +129,13 @@ def rehearse(script: Any, cfg: Settings) -> dict[str, Any]:
 
     def one_update(run: Run, *more: Any, **options: Any) -> Iterator[int]:
         student, player = run._student, run._player
+        full_prompt = partialmethod(_full_prompt, longest=budget.longest_turn(run.cfg))
         for update in real_updates(run, *more, **options):
             _make_moments(student)
             found["start_seconds"] = time.monotonic() - started
             costs.reset()
             with (
-                patch.multiple(Player, _prompt=_full_prompt, _episode=_long_episode),
+                patch.multiple(Player, _prompt=full_prompt, _episode=_long_episode),
                 patch.object(player.sampler, "stop_ids", []),
                 patch.object(Student, "minibatches", noted_minibatches),
             ):
