@@ -257,8 +257,9 @@ def _moments_of_a_pass(cfg: Settings, scorers: list[tuple[Shape, bool]], tokens:
     """Those at which a micro-batch may take the most. The student is the first of the `scorers`."""
     number = _number_bytes(cfg)
     (student, student_is_sharded), *teachers = scorers
-    chunk_logits = min(logits.CHUNK_TOKENS * student.head // student.width, logits.CHUNK_LOGITS["cuda"] // 2)
-    chunk = 30 * chunk_logits  # bytes for each, in the backward pass of a whole KL, which takes the most
+    in_chunk, per_logit = (2, 30) if teachers else (1, 14)  # models and bytes: of a whole KL, or of log-probabilities
+    vocabulary = student.head // student.width
+    chunk = per_logit * min(logits.CHUNK_TOKENS * vocabulary, logits.CHUNK_LOGITS["cuda"] // in_chunk)
     moments: list[Items] = []
     for shape, is_sharded in scorers:  # a forward pass without gradients
         gathered = number * (shape.root + 3 * shape.layer) if is_sharded else 0
