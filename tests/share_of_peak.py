@@ -52,9 +52,24 @@ class Counts(TorchDispatchMode):
             keys = key.shape[2] - query.shape[2] / 2 if "flash" in name else key.shape[2]
             self.counts["attention FLOPs"] += (10 if "backward" in name else 4) * query.numel() * keys
         else:  # all that it reads and writes
+            if "all_gather_copy_in" in name:  # it fills only this rank's part of its buffer
+                tensors = [*args[0], *args[0]]
             local = [tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors]
             self.counts["other bytes"] += sum(min(part.nbytes, part.untyped_storage().nbytes()) for part in local)
         return result
+
+
+class Silu(torch.autograd.Function):
+    """Its backward pass is one kernel on CUDA, which moves what this product does. On the fake device it is seven."""
+
+    @staticmethod
+    def forward(ctx, inputs):
+        ctx.save_for_backward(inputs)
+        return torch.ops.aten.silu(inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
 
 
 def main(folder):
@@ -63,7 +78,11 @@ def main(folder):
     shapes.config("Qwen/Qwen2.5-7B-Instruct").save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     cfg = gats.Config(folder, precision="bf16", micro_batch_tokens=32768)  # as the plan chooses
-    with fake_gpu.device("gpu"), patch.multiple(models, load_model=without_weights, vocabulary_size=lambda *_: 151665):
+    with (
+        fake_gpu.device("gpu"),
+        patch.multiple(models, load_model=without_weights, vocabulary_size=lambda *_: 151665),
+        patch.object(torch.nn.functional, "silu", Silu.apply),
+    ):
         student = Student(cfg)
         with Counts() as counted:
             for minibatch in student.minibatches([own]):
