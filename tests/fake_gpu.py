@@ -39,6 +39,7 @@ from common.run import _machine, checkpoint, loop, stopping  # noqa: E402
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LIBRARIES = {name: torch.library.Library(name, "IMPL") for name in ("_", "aten")}
 _MOST_VALUES = 2**20  # a larger tensor's are not followed
 
 
@@ -219,28 +220,32 @@ class _FakeTensors(FakeTensorMode):
     avoid_device_init = True
 
 
+def _define_gpu():
+    _setup_privateuseone_for_python_backend("gpu", SimpleNamespace(**_driver()))
+    # It has no autocast, but under FSDP the weights are bf16 anyway.
+    _LIBRARIES["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    # Without a kernel, torch would take seven steps for this, each with a tensor of its own. CUDA takes one.
+    _LIBRARIES["aten"].impl("silu_backward", lambda gradient, _: torch.empty_like(gradient), "PrivateUse1")
+
+
 @contextmanager
 def device(kind):
     """Inside, scripts train on a fake `cuda` or `gpu`. The second takes the first's place in torch for good."""
     if kind == "gpu" and not hasattr(torch, "gpu"):
-        _setup_privateuseone_for_python_backend("gpu", SimpleNamespace(**_driver()))
-        device.library = torch.library.Library("_", "IMPL")  # it has no autocast. Under FSDP the weights are bf16
-        device.library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+        _define_gpu()
     ranks.DEVICE = torch.device(kind, 0)
     generator = torch.Generator
-    alone = SimpleNamespace(**vars(ranks) | {"SIZE": 1, "gather": lambda value: [value]})
     stand_ins = {
         torch.cuda: _driver(),
         torch: {"Generator": lambda _: generator()},
         torch.Tensor: {"data": property(torch._C.TensorBase.data.__get__, _set_data)},
         torch.nn.functional: {"scaled_dot_product_attention": _attention},
         attention: {"causal_lower_right": lambda queries, keys: "causal"},
-        logits: {"CHUNK_LOGITS": {kind: logits.CHUNK_LOGITS["cuda"]}},
+        logits: {"CHUNK_LOGITS": logits.CHUNK_LOGITS | {kind: logits.CHUNK_LOGITS["cuda"]}},
         loop: {"VllmSampler": Sampler},
         # The other ranks hold shards and nothing else
         ranks: {"gather": lambda value: [value], "share": list, "start": _Nothing, "stop": _Nothing},
-        packing: {"ranks": alone},
-        policy: {"ranks": alone},
+        packing: {"ranks": SimpleNamespace(**vars(ranks) | {"SIZE": 1, "gather": lambda value: [value]})},
         stopping: {"end_with_other_ranks": lambda: _Nothing},
         # A checkpoint has no numbers to write
         checkpoint: {"sharded": SimpleNamespace(save=_save, load=_Nothing, FileSystemReader=_Nothing)},

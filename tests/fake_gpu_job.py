@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM
 
 from common import logits, models, placement, ranks
 from common.packing import Batch
-from common.run import _logs, _machine, budget, export, files
+from common.run import Run, _logs, _machine, budget, export, files
 from tools import rehearse
 
 SHORT = {"updates": 1, "minibatch_turns": 1000, "precision": "auto", "engine": "auto"}
@@ -120,6 +120,7 @@ def peak(case, layers):
         patch.object(export, "save_model", lambda student, cfg, path: path.mkdir()),
         patch.object(export, "save_adapter", lambda student, base, path: path.mkdir()),
         patch.object(_machine, "check_disk"),
+        patch.object(placement, "check_logprobs"),  # it only takes time here
         patch.object(placement, "REPLICATE_UP_TO", 2e9),  # so that a 32B teacher is sharded with few layers too
     ):
         rehearse.rehearse(script, cfg)
@@ -142,7 +143,7 @@ def main():
     parser.add_argument("--layers", type=int, default=2)
     given = parser.parse_args()
     gc.freeze()  # or every collection would go through all that is imported
-    _logs.Logs.draw = lambda *_, **__: None  # it takes most of a short run's time
+    _logs.Logs.draw = Run.show = lambda *_, **__: None  # these take much of a short run's time
     if not given.peaks:
         make_model("dense", num_hidden_layers=1)
         make_model("other", num_hidden_layers=1, tokenizer=make_tokenizer("Read on.\n" + CHATML))
