@@ -150,26 +150,6 @@ arms:
       pi_selection --group_size 8 --pi action --pool mixed --pool_rollouts 3 --pool_size 3 --score_rollouts 4
       --utility_rollouts 0 --reuse $scores --select random
 
-  # A method of our own, and the same with no hint
-  two_hints:
-    label: two hints
-    run: lab.two_hints --group_size 8 --skill_updates 4
-    repeats: 5
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --success_weight 0.5
-      - --lr 6e-4 --minibatch_turns 100000 --success_weight 0
-      - --lr 1e-4 --minibatch_turns 150 --success_weight 0
-      - --lr 3e-4 --minibatch_turns 150 --success_weight 0.5
-  discounted:
-    label: GRPO with a discount
-    run: lab.two_hints --group_size 8 --skill_updates 0 --success_weight 0
-    repeats: 5
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --discount 0.95
-      - --lr 6e-4 --minibatch_turns 100000 --discount 0.9
-      - --lr 1e-4 --minibatch_turns 150 --discount 0.9
-      - --lr 3e-4 --minibatch_turns 150 --discount 0.95
-
   # These only measure: the teacher on the held-out games, and the teacher and the start on the training games.
   teacher:
     label: the teacher
@@ -202,9 +182,6 @@ claims:
   - {text: A hint with rewards beats the hint alone, arm: mixed, above: pure, by: 0}
   - {text: Contrast selects better than chance, arm: contrast, above: random, by: 0}
   - {text: Contrast selects better than shift, arm: contrast, above: shift, by: 0}
-  - {text: Two hints beat GRPO, arm: two_hints, above: grpo, by: 0}
-  - {text: Two hints beat SDAR, arm: two_hints, above: sdar, by: 0}
-  - {text: Two hints beat the discount alone, arm: two_hints, above: discounted, by: 0}
 
 figures:
   premise.success_without_skills: The start's success on training games, at temperature 1

@@ -10,7 +10,6 @@ arms:
   sdar: {label: "SDAR, at its paper's weight", repeats: 10, run: baselines.sdar --updates 90 --lr 4e-4}
   sdar_tuned:
     {label: SDAR, repeats: 10, plot: true, run: baselines.sdar --max_env_steps 6000 --lr 4e-4 --distill_weight 1}
-  two_hints: {label: two hints, repeats: 10, plot: true, run: lab.two_hints --max_env_steps 6000 --lr 4e-4}
   ovcsd: {label: OVCSD, repeats: 10, plot: true, run: ovcsd --updates 70 --lr 8e-4}
   no_divergence:
     {label: without divergence, repeats: 5, plot: true, run: ovcsd --updates 70 --lr 4e-4 --without divergence}
@@ -25,8 +24,6 @@ arms:
     {label: "without divergence, at OVCSD's rate", repeats: 5, run: ovcsd --updates 70 --lr 8e-4 --without divergence}
   random_same_rate:
     {label: "random anchors, at OVCSD's rate", repeats: 5, run: ovcsd --updates 70 --lr 8e-4 --anchors random}
-  two_hints_same_rate:
-    {label: "two hints, at OVCSD's rate", repeats: 10, run: lab.two_hints --max_env_steps 6000 --lr 8e-4}
   probe: {repeats: 10, run: lab.probe --trained $ovcsd --baseline $grpo}
 
 claims:  # at each arm's best rate, but the ablations' averages, and any claim that says so, at OVCSD's
@@ -35,9 +32,6 @@ claims:  # at each arm's best rate, but the ablations' averages, and any claim t
   - {text: OVCSD against SDAR, arm: ovcsd, above: sdar_tuned}
   - {text: OVCSD against SDAR (average), arm: ovcsd, above: sdar_tuned, measure: average}
   - {text: What tuning its weight adds to SDAR, arm: sdar_tuned, above: sdar}
-  - {text: Two hints beat OVCSD (average), arm: two_hints, above: ovcsd, by: 5, measure: average}
-  - {text: The same at one rate (average), arm: two_hints_same_rate, above: ovcsd, by: 5, measure: average}
-  - {text: Two hints against GRPO (average), arm: two_hints, above: grpo, measure: average}
   - {text: What the divergence loss adds, arm: ovcsd, above: no_divergence}
   - {text: What the suffix loss adds, arm: ovcsd, above: no_suffix}
   - {text: What verification adds, arm: ovcsd, above: no_verification}

@@ -19,7 +19,6 @@ arms:
     run: baselines.sdar --updates 90 --max_env_steps 6000
     sweep: {distill_weight: [0.1, 1, 10], lr: [2e-4, 4e-4, 8e-4, 16e-4]}
   ovcsd: {<<: *tuned, label: OVCSD, run: ovcsd --updates 70}
-  two_hints: {<<: *tuned, label: two hints, run: lab.two_hints --max_env_steps 6000}
   no_divergence: {<<: *tuned, label: without divergence, run: ovcsd --updates 70 --without divergence}
   no_suffix: {<<: *tuned, label: without suffix, run: ovcsd --updates 70 --without suffix}
   no_verification: {<<: *tuned, label: without verification, run: ovcsd --updates 80 --without verification}
