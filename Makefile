@@ -2,8 +2,15 @@ PYTHON ?= python3
 
 .PHONY: demo test test-all bench install
 
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+# Both students get 50 updates of 4 x 8 rollouts. GATS first trains its teacher, for 50 updates of 24 x 8.
 demo: .venv/.core
-	.venv/bin/python gats.py
+	.venv/bin/python gats.py --updates 50 --teacher_updates 50 --teacher_tasks_per_update 24 --out $(DEMO)/gats $(ARGS)
+	.venv/bin/python -m baselines.grpo --updates 50 --out $(DEMO)/grpo $(ARGS)
+	.venv/bin/python -m tools.compare --out $(DEMO)/demo.png \
+		--label "GATS: 1,600 rollouts, and 9,600 to train its teacher" $(DEMO)/gats \
+		--label "GRPO: 1,600 rollouts" $(DEMO)/grpo
 
 PYTEST = -m pytest --numprocesses 2 --dist loadfile
 VLLM_PYTEST = $(firstword $(wildcard .venv/vllm/bin/python) .venv/bin/python) -m pytest -m vllm

@@ -15,7 +15,7 @@ The first two are built from these, in the order in which an update meets them:
     chat.py          prompts as token ids
     sampling.py      the sampler's interface, and the one on transformers; vllm_sampler.py has the other
     episodes.py      `Turn` and `Episode`: what a rollout returns
-    packing.py       turns as micro-batches; attention.py lets those share prefixes
+    packing.py       turns as micro-batches; balancing.py evens those out, and attention.py lets them share prefixes
     placement.py     moving and sharding a model, and the checks at start-up; lora.py has the trainer's adapters
     logits.py        log-probabilities and token-level KL, without a tokens x vocabulary tensor
     ranks.py         the processes under torchrun
