@@ -59,30 +59,13 @@ class Counts(TorchDispatchMode):
         return result
 
 
-class Silu(torch.autograd.Function):
-    """Its backward pass is one kernel on CUDA, which moves what this product does. On the fake device it is seven."""
-
-    @staticmethod
-    def forward(ctx, inputs):
-        ctx.save_for_backward(inputs)
-        return torch.ops.aten.silu(inputs)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.saved_tensors[0]
-
-
 def main(folder):
     turns = turns_of(split_minibatches(packing.one_update(2, seed=0), 256)[0])
     own = Episode("", turns=turns[: len(turns) // ranks.SIZE])
     shapes.config("Qwen/Qwen2.5-7B-Instruct").save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     cfg = gats.Config(folder, precision="bf16", micro_batch_tokens=32768)  # as the plan chooses
-    with (
-        fake_gpu.device("gpu"),
-        patch.multiple(models, load_model=without_weights, vocabulary_size=lambda *_: 151665),
-        patch.object(torch.nn.functional, "silu", Silu.apply),
-    ):
+    with fake_gpu.device("gpu"), patch.multiple(models, load_model=without_weights, vocabulary_size=lambda *_: 151665):
         student = Student(cfg)
         with Counts() as counted:
             for minibatch in student.minibatches([own]):

@@ -14,6 +14,7 @@ import shapes
 import test_docs
 import yaml
 from support import PARITY, ROOT, SMALL, make_model, make_tokenizer
+from transformers import AutoConfig
 
 import gats
 from baselines import grpo, opd, opsd
@@ -63,6 +64,15 @@ def test_a_shape_has_the_published_number_of_parameters(name):
     assert budget.shape_of(name).parameters / 1e9 == pytest.approx(float(shapes.PUBLISHED[name][2]), rel=0.01)
 
 
+@pytest.mark.parametrize("kind", ["gemma4_text", "mamba", "gpt2", "gpt_oss"])
+def test_other_architectures_have_a_plan(kind):
+    config = AutoConfig.for_model(kind, num_hidden_layers=6)
+    config.save_pretrained(kind)
+    shape = budget.shape_of(kind)
+    assert shape.layers == 6 and shape.head <= shape.root < shape.parameters <= shape.root + 6 * shape.layer
+    assert gib(grpo.Config(kind, max_context=1024)) > 16 * shape.parameters / 8 / GIB
+
+
 def test_worked_sizes():
     dense, experts, hybrid = map(budget.shape_of, ["Qwen2.5-7B", MOE, "Qwen3.5-9B"])
     assert dense.kv_cache == 2 * 28 * 4 * 128 and hybrid.kv_cache == 2 * 8 * 4 * 256
@@ -83,6 +93,13 @@ def test_the_tensors_are_those_of_full_size_runs_on_fake_tensors(cfg, peak, held
     estimate = budget.estimate(replace(cfg, micro_batch_tokens=8192), NODE)
     assert estimate.training_tensors / GIB == pytest.approx(peak, rel=budget.ERROR)
     assert estimate.held_tensors / GIB == pytest.approx(held, rel=0.01)
+
+
+def test_linear_attention_takes_what_it_took_on_fake_tensors(monkeypatch):
+    shapes.config("Qwen/Qwen3.5-9B", num_hidden_layers=2).save_pretrained("short")
+    monkeypatch.setattr("common.logits.CHUNK_TOKENS", 256)  # so that the peak is in a layer
+    estimate = budget.estimate(grpo.Config("short", lora_rank=8, micro_batch_tokens=4096), NODE)
+    assert estimate.training_tensors / GIB == pytest.approx(8.97, rel=budget.ERROR)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def check_models(cfg: Settings, machine: Machine) -> None:
     for name, use in [(cfg.student, "student"), *cfg.other_models()]:
         if use == "embedder":  # it need not be a causal model
             continue
-        config = budget.shape_of(name).config
+        config = models.load_config(budget.base_of(name))
         require(
             use == "served" or not getattr(config, "quantization_config", None),
             f"{name} is quantised, and cannot be trained or score replies. Use its unquantised version.",

@@ -72,7 +72,7 @@ def checked(cfg: Settings, folder: Path, done: int) -> Iterator[dict[str, Any]]:
     """
     parameters = count_parameters(cfg.student)
     _check_driver(parameters)
-    vllm_sampler.check_tensor_parallel(cfg, models.load_config(cfg.student), ranks.LOCAL_SIZE)
+    vllm_sampler.check_tensor_parallel(cfg, budget.shape_of(cfg.student).config, ranks.LOCAL_SIZE)
     chosen = _check_memory(cfg)
     if done < cfg.updates:
         check_disk(folder, budget.disk_bytes(cfg)[0])

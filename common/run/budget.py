@@ -50,7 +50,7 @@ class Machine:
 class Shape:
     """A model's sizes, in numbers and not in bytes."""
 
-    config: Any
+    config: Any  # of its text model, or of the first layer if they differ
     parameters: int
     root: int  # those outside the layers: the embedding and the head
     head: int
@@ -58,6 +58,7 @@ class Shape:
     experts: int  # those of all experts
     active: int  # those of the layers that one token meets
     features: int  # the inputs and outputs of the widest layer's matrices, for one token
+    recurrent: int  # and what transformers' own linear attention adds to those in training
     lora: int  # the parameters of an adapter of rank 1
     layers: int
     width: int
@@ -136,7 +137,11 @@ def _shape(name: str) -> Shape:
     except ValueError:
         raise UsageError(f"{name} is not a causal language model.") from None
     text = config.get_text_config()
-    layers = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    if getattr(text, "is_heterogeneous", False):
+        text = text.per_layer_config[0]
+    kinds = model._no_split_modules or ()
+    named = {name: module for name, module in model.named_modules() if type(module).__name__ in kinds}
+    layers = [module for name, module in named.items() if not name.startswith(tuple(f"{outer}." for outer in named))]
     sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
     experts = active = lora = widest = 0
     for layer in layers:
@@ -157,17 +162,18 @@ def _shape(name: str) -> Shape:
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
     embedding = model.get_input_embeddings().weight  # (vocabulary, width)
     head_width = getattr(text, "head_dim", None) or embedding.shape[1] // heads
-    kinds = getattr(text, "layer_types", None) or []
-    attending = len(layers) - sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds)
+    types = getattr(text, "layer_types", None) or []
+    attending = len(layers) - sum(kind in ("linear_attention", "mamba", "conv") for kind in types)
     return Shape(
-        config,
+        text,
         parameters=model.num_parameters(),
-        root=model.num_parameters() - sum(sizes),
+        root=max(model.num_parameters() - sum(sizes), embedding.numel()),  # layers may share weights
         head=embedding.numel(),
         layer=max(sizes, default=0),
         experts=experts,
         active=active,
         features=widest,
+        recurrent=48 * getattr(text, "linear_num_value_heads", 0) * getattr(text, "linear_value_head_dim", 0),
         lora=lora,
         layers=len(layers),
         width=embedding.shape[1],
@@ -276,13 +282,14 @@ def _moments_of_a_pass(cfg: Settings, scorers: list[tuple[Shape, bool]], tokens:
     else:  # autocast keeps a copy of each fp32 weight
         root = gradient * student.parameters
         layers = summed * student.layer
+    layer = number * tokens * (student.features + student.recurrent)  # its factors are fitted to runs on fake tensors
     if cfg.gradient_checkpointing:
         kept: Items = {"each layer's input": number * tokens * student.width * student.layers}
     else:
-        kept = {"each layer's activations": 4 / 3 * number * tokens * student.features * student.layers}
+        kept = {"each layer's activations": 1.4 * layer * (student.layers - 1)}
     at_head = {"the head's gradient": summed * student.head, "a chunk of logits": chunk}
     in_layer: Items = {"the head's gradient": gradient * student.head}
-    in_layer["one layer's activations, with gradients"] = 5 / 3 * number * tokens * student.features
+    in_layer["one layer's activations, with gradients"] = 5 / 3 * layer
     at_end = {"the embedding's and the head's gradients": (gradient + summed) * student.root}
     return [
         *moments,
