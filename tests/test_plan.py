@@ -223,6 +223,7 @@ def weightless(tmp_path_factory):
     ("command", "right", "wrong", "cause"),
     [
         ("baselines.@", "grpo", "nothing", "neither a file nor a module"),
+        ("@", "baselines.grpo", "tools.compare", "nothing to plan"),
         ("-m baselines.grpo --lr @", "1", "0", "--lr must be above 0"),
         ("baselines.grpo --env @", "chores", "chore", "No environment 'chore'"),
         ("baselines.grpo --env_args.@ 1", "world", "word", "--env_args does not fit"),
@@ -231,7 +232,7 @@ def weightless(tmp_path_factory):
         ("baselines.grpo --student Qwen2.5-7B --tensor_parallel @", "4", "8", "--tensor_parallel"),
         ("baselines.opd --teacher MODELS/b --kl @", "sampled", "forward", "has another tokenizer"),
         ("baselines.opd --teacher MODELS/@", "a", "c", "Cannot load the model"),
-        ("baselines.sft --env @", "chores", "QUESTIONS", "has no expert"),
+        ("baselines.sft --env @", "chores", "mute.py", "has no expert"),
     ],
 )
 def test_what_a_run_would_refuse_is_refused(planned, weightless, tmp_path, command, right, wrong, cause):
@@ -240,7 +241,7 @@ def test_what_a_run_would_refuse_is_refused(planned, weightless, tmp_path, comma
     script = command[: 1 + (command[0] == "-m")]
     command = " ".join([*script, f"--student {weightless}/a --env chores", *command[len(script) :]])
     assert planned(command.replace("@", right))[0] == 0
-    status, summary, _ = planned(command.replace("@", wrong.replace("QUESTIONS", "mute.py")))
+    status, summary, _ = planned(command.replace("@", wrong))
     assert status == 2 and cause in summary["error"] and not (tmp_path / "runs").exists()
 
 

@@ -10,9 +10,10 @@ import importlib.util
 import io
 import json
 import math
+import re
 import runpy
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,21 +31,26 @@ PEAK_FLOPS = 989e12  # dense bf16
 _SHARE_OF_PEAK = 0.35
 _BANDWIDTH = 2.6e12  # bytes a second that a GPU reads of its own memory
 _STEP_SECONDS = 0.002  # that vLLM adds to each token of a reply
+_NO_RUN = "starts no `Run`, so there is nothing to plan."
 
 
 def run_script(script: str, flags: list[str]) -> None:
     """As `python SCRIPT FLAGS` or `python -m SCRIPT FLAGS` would, except that bad input is raised."""
+    file = script
+    if not Path(script).is_file():
+        with suppress(ImportError, ValueError, AttributeError):
+            file = importlib.util.find_spec(script).origin or script  # type: ignore[union-attr]
+    require(
+        Path(file).is_file(), f"{script} is neither a file nor a module. Give one such as gats.py or baselines.opd."
+    )
+    is_method = re.search(rb"\bRun\(|\bmain\(\s*[\w.]+,", Path(file).read_bytes())  # any other would do its real work
+    require(is_method, f"{script} {_NO_RUN}")
     with patch.object(sys, "argv", [script, *flags]), patch.object(command_line, "errors_as_messages", nullcontext):
-        if Path(script).is_file():
-            with patch.object(sys, "path", [str(Path(script).resolve().parent), *sys.path]):
-                runpy.run_path(script, run_name="__main__")
+        if file != script:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
             return
-        try:
-            is_module = importlib.util.find_spec(script)
-        except (ImportError, ValueError):
-            is_module = None
-        require(is_module, f"{script} is neither a file nor a module. Give one such as gats.py or baselines.opd.")
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        with patch.object(sys, "path", [str(Path(script).resolve().parent), *sys.path]):
+            runpy.run_path(script, run_name="__main__")
 
 
 class _Found(BaseException):
@@ -63,7 +69,7 @@ def settings_of(script: str, flags: list[str]) -> Settings:
     except _Found as found:
         cfg = found.args[0]
         return replace(cfg, engine="vllm") if cfg.engine == "auto" else cfg
-    raise envs.UsageError(f"{script} starts no `Run`, so there is nothing to plan.")
+    raise envs.UsageError(f"{script} {_NO_RUN}")
 
 
 def check_models(cfg: Settings, machine: Machine) -> None:

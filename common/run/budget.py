@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from common import logits, model_names, models, placement, vllm_sampler
 from common.run import files, places
-from common.settings import Settings
+from common.settings import Settings, require
 from envs import UsageError, class_of, needs_of
 
 GIB = 2**30
@@ -121,6 +121,7 @@ def base_of(name: str) -> str:
     if not Path(model, "adapter_config.json").is_file():
         return model
     base = files.read_json(Path(model, "adapter_config.json")).get("base_model_name_or_path")
+    require(base, f"The adapter {model} names no model. Set base_model_name_or_path in adapter_config.json.")
     return base_of(places.relocated(str(base), Path(model)))
 
 
@@ -152,16 +153,16 @@ def _shape(name: str) -> Shape:
                 lora += sum(weight.shape)
                 active += weight.numel()
             elif weight.ndim == 3 and "experts" in weight_name:  # (experts, out, in)
-                used = getattr(text, "num_experts_per_tok", None) or len(weight)
+                used = _most(text, "num_experts_per_tok") or len(weight)
                 features += used * sum(weight.shape[1:])
                 active += used * weight[0].numel()
                 experts += weight.numel()
         widest = max(widest, features)
 
-    heads = getattr(text, "num_attention_heads", None) or 1
-    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    heads = _most(text, "num_attention_heads") or 1
+    kv_heads = _most(text, "num_key_value_heads") or heads
     embedding = model.get_input_embeddings().weight  # (vocabulary, width)
-    head_width = getattr(text, "head_dim", None) or embedding.shape[1] // heads
+    head_width = _most(text, "head_dim") or embedding.shape[1] // heads
     types = getattr(text, "layer_types", None) or []
     attending = len(layers) - sum(kind in ("linear_attention", "mamba", "conv") for kind in types)
     return Shape(
@@ -173,7 +174,7 @@ def _shape(name: str) -> Shape:
         experts=experts,
         active=active,
         features=widest,
-        recurrent=48 * getattr(text, "linear_num_value_heads", 0) * getattr(text, "linear_value_head_dim", 0),
+        recurrent=48 * _most(text, "linear_num_value_heads") * _most(text, "linear_value_head_dim"),
         lora=lora,
         layers=len(layers),
         width=embedding.shape[1],
@@ -181,6 +182,12 @@ def _shape(name: str) -> Shape:
         kv_cache=2 * attending * kv_heads * head_width,
         queries=attending * heads * head_width,
     )
+
+
+def _most(config: Any, name: str) -> int:
+    """A size in a config, which may list one for each layer, or 0."""
+    size = getattr(config, name, None) or 0
+    return max(size) if isinstance(size, list) else size
 
 
 def other_shapes(cfg: Settings) -> _Others:
@@ -287,10 +294,10 @@ def _moments_of_a_pass(cfg: Settings, scorers: list[tuple[Shape, bool]], tokens:
         kept: Items = {"each layer's input": number * tokens * student.width * student.layers}
     else:
         kept = {"each layer's activations": 1.4 * layer * (student.layers - 1)}
-    at_head = {"the head's gradient": summed * student.head, "a chunk of logits": chunk}
+    at_head: Items = {"the head's gradient": summed * student.head, "a chunk of logits": chunk}
     in_layer: Items = {"the head's gradient": gradient * student.head}
     in_layer["one layer's activations, with gradients"] = 5 / 3 * layer
-    at_end = {"the embedding's and the head's gradients": (gradient + summed) * student.root}
+    at_end: Items = {"the embedding's and the head's gradients": (gradient + summed) * student.root}
     return [
         *moments,
         {"gathered weights": root} | kept | at_head,

@@ -51,11 +51,11 @@ def check(script: Callable[[], object]) -> None:
             is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).parent.exists()
             raise NotInstalledError(str(error)) if is_hub_id else error from None
 
-    of_run = {"__enter__": enter_elsewhere, "load": _load, "load_frozen": _end}
     with (
         TemporaryDirectory() as scratch,
         patch.multiple(ranks, RANK=0, SIZE=1),
-        patch.multiple(Run, **of_run, unchanged=lambda run, role, model: model, start_digest=""),
+        patch.multiple(Run, __enter__=enter_elsewhere, load=_load, load_frozen=_end),
+        patch.multiple(Run, unchanged=lambda run, role, model: model, start_digest=""),
         patch.multiple(models, load_model=_end, load_tokenizer=tokenizer_if_here),
         patch.multiple(_machine, checked=lambda *_: nullcontext({}), require_packages=lambda *_: None),
         patch.object(adapters, "_merged", lambda adapter: Path(budget.base_of(str(adapter)))),
