@@ -130,7 +130,7 @@ def test_a_window_on_the_history_bounds_a_turn_only_where_the_environment_states
         return budget.longest_turn(gats.Config(env=env, history=history, max_context=32768))
 
     assert longest("alfworld", 2) == 4096 + 3 * (32768 // 50 + 512)
-    assert longest("alfworld", "all") == longest("ama_bench", 2) == longest(PARITY, 2) == 32768
+    assert longest("alfworld", "all") == longest("appworld", 2) == longest(PARITY, 2) == 32768
 
 
 def test_a_reference_is_bf16_and_an_average_is_fp32_on_the_gpus_and_on_disk():
