@@ -4,6 +4,7 @@ import argparse
 import csv
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -234,7 +235,7 @@ def _write_csv(groups: list[list[_Run]], titles: list[str], settings: list[str],
             costs = {cost: spent(run.splits["train"], cost) for cost in ("env_steps", "seconds")}
             for line in run.splits[split]:
                 place = {"split": split, "update": line["update"]}
-                place |= {cost: totals.get(line["update"]) for cost, totals in costs.items()}
+                place |= {cost: round(totals.get(line["update"], math.nan), 3) for cost, totals in costs.items()}
                 numbers = {name: value for name, value in line.items() if is_number(value) and name not in place}
                 rows.append(about | place | numbers)
     header = list(dict.fromkeys(name for row in rows for name in row))
