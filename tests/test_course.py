@@ -1,17 +1,24 @@
-"""A blank copy fails, the real file passes, and the assignments say what the tool does."""
+"""A blank copy fails, right answers pass, and the grader names each usual mistake."""
 
 import ast
-import importlib
 import re
 import shlex
 import subprocess
 import sys
+from functools import cache
+from inspect import signature
 from pathlib import Path
+from textwrap import indent
+from unittest.mock import patch
 
 import pytest
 from pages import blocks, python_m
+from solutions import RIGHT, WRONG
+from support import SMALL, recorded_gradients, relative_error
 
-from tools.course import _ASSIGNMENTS, _blanked
+from baselines import opd
+from common.logits import kl_terms
+from tools.course import _ASSIGNMENTS, _compiled, _grade, _homework, _imported, _verdict
 
 ROOT = Path(__file__).parent.parent
 COURSE = ROOT / "docs" / "course"
@@ -25,77 +32,95 @@ def course(cwd, *arguments, status=0):
     return done.stdout + done.stderr
 
 
-def grade(cwd, name, source, status):
-    (cwd / "copy.py").write_bytes(source.encode())
-    return python_m("tools.course", "grade", name, "copy.py", cwd=cwd, status=status)
+def answered(name, **bodies):
+    """A student's copy, with these bodies for its functions."""
+    source = _homework(_ASSIGNMENTS[name])
+    for function, body in bodies.items():
+        blank = re.search(rf"(?s)def {function}\(.*?(    raise NotImplementedError[^\n]*)", source)
+        source = source[: blank.start(1)] + indent(body, "    ") + source[blank.end(1) :]
+    return source
 
 
-def edited(name, old, new):
-    source = _ASSIGNMENTS[name].source.read_text()
-    assert source.count(old) == 1
-    return source.replace(old, new)
+@cache
+def blank_copy(name):
+    return vars(_imported(compile(answered(name), "copy.py", "exec")))
+
+
+def verdict(key, body):
+    name, function = key.split()
+    names = blank_copy(name) | {"kl_terms": kl_terms}
+    parameters = ", ".join(signature(names[function]).parameters)
+    exec(compile(f"def {function}({parameters}):\n{indent(body, '    ')}", "copy.py", "exec"), names)
+    return _verdict(_ASSIGNMENTS[name], function, names[function], "copy.py")
+
+
+@pytest.fixture
+def grade(tmp_path, capsys):
+    def grade(name, source, passes):
+        (tmp_path / "copy.py").write_bytes(source.encode())
+        assert _grade(_ASSIGNMENTS[name], tmp_path / "copy.py") == passes
+        return capsys.readouterr().out
+
+    return grade
 
 
 @pytest.mark.parametrize("name", _ASSIGNMENTS)
-def test_a_copy_lacks_two_bodies_and_each_is_missed(tmp_path, name):
-    """While one function is graded, the other is the real one. So each blank is caught on its own."""
+def test_a_copy_lacks_the_answers_and_each_is_missed(name, grade):
     assignment = _ASSIGNMENTS[name]
-    course(tmp_path, "start", name)
-    expected = ast.parse(assignment.source.read_text())
-    for node in expected.body:
-        if getattr(node, "name", None) in assignment.functions:
-            node.body[bool(ast.get_docstring(node)) :] = ast.parse("raise NotImplementedError").body
-    assert ast.dump(ast.parse((tmp_path / "homework" / f"{name}.py").read_text())) == ast.dump(expected)
-    output = python_m("tools.course", "grade", name, cwd=tmp_path, status=1)
-    assert output.splitlines() == [f"{function}: not written yet" for function in assignment.functions]
+    assert grade(name, answered(name), False).splitlines() == [f"{f}: not written yet" for f in assignment.functions]
+    header = ast.get_docstring(ast.parse(answered(name)))
+    assert ("yours to derive" in header) == bool(assignment.derived)
 
 
-@pytest.mark.parametrize("name", _ASSIGNMENTS)
-def test_the_real_file_passes_also_as_windows_saves_it(tmp_path, name):
-    assignment = _ASSIGNMENTS[name]
-    output = grade(tmp_path, name, "\ufeff" + assignment.source.read_text().replace("\n", "\r\n"), 0)
-    parts = [*assignment.functions, *["both, in a whole update"] * bool(assignment.together)]
-    assert output.splitlines() == [f"{part}: passed" for part in parts]
+@pytest.mark.parametrize("name", ["grpo", "gats", "pi_selection", "ovcsd"])  # the others leave their KL to common/
+def test_the_real_file_passes_also_as_windows_saves_it(name, grade):
+    grade(name, "\ufeff" + _ASSIGNMENTS[name].source.read_text().replace("\n", "\r\n"), True)
 
 
-def test_a_function_passes_though_its_test_needs_another_that_is_blank(tmp_path):
-    source = _blanked(_ASSIGNMENTS["ovcsd"].source.read_text(), ["divergence"], "")
-    assert grade(tmp_path, "ovcsd", source, 1) == "divergence: not written yet\ncomparative_advantages: passed\n"
+@pytest.mark.parametrize("key", [f"{name} {f}" for name in _ASSIGNMENTS for f in _ASSIGNMENTS[name].functions])
+def test_right_answers_pass_and_each_mistake_is_named(key):
+    for body in RIGHT[key]:
+        assert verdict(key, body) == "passed", body
+    for old, new, words in WRONG[key]:
+        assert old in RIGHT[key][0]
+        said = verdict(key, RIGHT[key][0].replace(old, new))
+        assert said.startswith("FAILED") and re.search(words, " ".join(said.split())), (new, said)
 
 
-def test_a_wrong_answer_shows_its_test_its_values_and_what_it_printed(tmp_path):
-    output = grade(tmp_path, "gats", edited("gats", "return -ratio * g", "print('HERE'); return ratio * g"), 1)
-    assert re.match(r"opd_loss: FAILED \S*test_gats.py::test_worked_loss", output)
-    assert "0.125" in output and "It printed:\n    HERE" in output and output.endswith("\nteacher_weight: passed\n")
+def test_the_students_own_divergences_train_as_the_real_ones_do(student, teacher, tmp_path):
+    def gradient(method, kl, out):
+        changes = {"updates": 1, "minibatch_turns": 100, "kl": kl, "student": student, "teacher": teacher}
+        with recorded_gradients() as steps, patch("common.run._logs.Logs.draw"):
+            method.train(method.Config(**SMALL | changes, out=str(tmp_path / f"{out}-{kl}")))
+        return steps[0]
+
+    bodies = {f: RIGHT[f"opd {f}"][0].replace("return ", "return 2 * ") for f in _ASSIGNMENTS["opd"].functions}
+    (tmp_path / "copy.py").write_text(answered("opd", **bodies))
+    doubled = _imported(_compiled(tmp_path / "copy.py"))
+    for kl in ("reverse", "forward", "sampled"):
+        assert relative_error(gradient(doubled, kl, "own"), 2 * gradient(opd, kl, "real")) < 1e-4
 
 
-def test_right_values_with_a_wrong_gradient_fail_in_a_whole_update(tmp_path):
-    output = grade(tmp_path, "grpo", edited("grpo", "minimum(ratio *", "minimum(ratio.detach() *"), 1)
-    assert output.startswith("group_advantages: passed\ngrpo_loss: passed\nboth, in a whole update: FAILED")
+def test_the_command_shows_an_error_with_its_line_and_what_was_printed(tmp_path):
+    course(tmp_path, "start", "gats")
+    copy = tmp_path / "homework" / "gats.py"
+    assert copy.read_text() == answered("gats")
+    copy.write_text(answered("gats", opd_loss="print('HERE')\nreturn ratio[9]"))
+    output = python_m("tools.course", "grade", "gats", cwd=tmp_path, status=1)
+    assert re.search(r"(?s)^opd_loss: FAILED.*return ratio\[9\].*IndexError.*It printed:\n    HERE", output)
+    assert "_cases.py" not in output and output.endswith("\nteacher_weight: not written yet\n")
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "verdict"),
-    [
-        ("clamp(1 - clip, 1 + clip)", "clamp(0.8, 1 + clip)", "FAILED .*test_the_clip_range"),
-        (
-            "    return -torch.min",
-            "    import gats; return gats.grpo_loss(ratio, advantage, clip)  # ",
-            "real grpo_loss, in gats",
-        ),
-        ("def train(", "from gats import grpo_loss\ndef train(", "real grpo_loss"),
-    ],
-)
-def test_a_hard_coded_clip_range_and_a_call_to_the_real_function_fail(tmp_path, old, new, verdict):
-    assert re.match(
-        f"group_advantages: passed\ngrpo_loss: .*{verdict}", grade(tmp_path, "grpo", edited("grpo", old, new), 1)
-    )
-
-
-def test_a_copy_that_cannot_be_imported_or_lacks_a_function_is_told_so(tmp_path):
-    output = grade(tmp_path, "gats", "\nimport no_such_package\n", 2)
+def test_a_copy_that_cannot_be_imported_or_lacks_a_function_is_told_so(tmp_path, grade):
+    assert "opd_loss: missing from" in grade("gats", "", False)
+    (tmp_path / "copy.py").write_text("\nimport no_such_package\n")
+    output = course(tmp_path, "grade", "gats", "copy.py", status=2)
     assert 'copy.py", line 2' in output and "no_such_package" in output and "course.py" not in output
-    assert "opd_loss: missing from copy.py" in grade(tmp_path, "gats", "", 1)
+
+
+def test_ctrl_c_shows_the_line_that_was_running(tmp_path):
+    (tmp_path / "copy.py").write_text("raise KeyboardInterrupt  # here\n")
+    assert "# here" in course(tmp_path, "grade", "gats", "copy.py", status=130)
 
 
 @pytest.mark.parametrize(
@@ -121,31 +146,13 @@ def test_work_is_never_overwritten(tmp_path):
     assert work.read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", _ASSIGNMENTS)
-def test_an_assignment_names_its_functions_and_its_commands_parse(name, monkeypatch):
-    from common.run import parse
-
-    assignment, method = _ASSIGNMENTS[name], importlib.import_module(_ASSIGNMENTS[name].module)
-    page, functions = COURSE / assignment.page, [*assignment.functions]
-    assert re.findall(r"^### `(\w+)`$", page.read_text(), re.MULTILINE) == functions
-    assert f"({assignment.page}) | `{name}` | `{'`, `'.join(functions)}` |" in (COURSE / "README.md").read_text()
-
-    # The shell expands the loops. Later repeats differ only in their number.
-    script = "\n".join(text for language, text in blocks(page) if language == "bash").replace("in 1 2 3;", "in 1;")
+@pytest.mark.parametrize("page", sorted(COURSE.glob("[0-9]-*.md")), ids=lambda page: page.stem)
+def test_an_assignment_compares_the_runs_that_it_makes(page):
+    """test_docs.py checks that the commands parse. Here the shell expands their loops."""
+    script = "\n".join(text for language, text in blocks(page) if language == "bash")
     echo = 'python() { printf "%q " "$@"; echo; }; grep() { :; }\n'
-    commands = [*map(shlex.split, subprocess.check_output(["bash", "-ec", echo + script], text=True).splitlines())]
-    assert [command[2:] for command in commands if command[1] == "tools.course"] == [["start", name], ["grade", name]]
-    monkeypatch.chdir(ROOT)
-    runs = [Path(parse(method.Config, method.LAPTOP, c[2:]).out) for c in commands if c[1] == f"homework.{name}"]
+    commands = [*map(shlex.split, subprocess.check_output(["bash", "-fec", echo + script], text=True).splitlines())]
+    runs = [Path(c[c.index("--out") + 1]) for c in commands if c[1].startswith(("homework.", "baselines."))]
     compared = [word for command in commands if command[1] == "tools.compare" for word in command if "*" in word]
     assert len(set(runs)) == len(runs) > 2
     assert compared and all(any(run.match(pattern) for run in runs) for pattern in compared)
-
-
-def test_the_links_of_the_course_and_the_how_tos_lead_somewhere():
-    pages = [*COURSE.glob("*.md"), *ROOT.glob("docs/how-to/*.md")]
-    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^)#]+)#?(.*?)\)", page.read_text())]
-    assert len(links) > 30
-    for page, path, anchor in links:
-        headings = re.findall(r"^#+ (.*)$", (page.parent / path).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page

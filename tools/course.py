@@ -1,25 +1,26 @@
-"""`python -m tools.course start NAME` makes a student's copy of a method file, and `grade NAME` tests it.
+"""`python -m tools.course start NAME` makes a student's copy of a method file, and `grade NAME` checks it.
 
-docs/course/README.md lists the assignments.
+docs/course/README.md lists the assignments, and _cases.py has what each function is tried on.
 """
 
 import argparse
 import ast
 import importlib
 import io
-import os
-import runpy
+import math
+import re
 import sys
 import traceback
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
-from textwrap import indent
+from textwrap import fill, indent
 from types import CodeType, FrameType, ModuleType
 from typing import Any
-from unittest.mock import patch
 
-from envs import UsageError, require_packages
+from envs import UsageError
 from envs.redaction import print_any_text, printable
 
 _ROOT = Path(__file__).resolve().parent.parent
@@ -29,9 +30,8 @@ _ROOT = Path(__file__).resolve().parent.parent
 class _Assignment:
     module: str
     page: str  # in docs/course
-    test_file: str  # in tests
-    functions: dict[str, list[str]]  # what the student writes, and the tests of each
-    together: str | None = None  # a whole update, for functions whose own tests would miss a lost gradient
+    functions: list[str]  # what the student writes
+    derived: str | None = None  # the equation in the file's header that would give an answer away
 
     @property
     def source(self) -> Path:
@@ -39,76 +39,61 @@ class _Assignment:
 
 
 _ASSIGNMENTS = {
-    "opd": _Assignment(
-        "baselines.opd",
-        "0-opd.md",
-        "test_opd.py",
-        {
-            "distillation_loss": [
-                f"test_an_update_has_the_gradient_of_its_equation[{case}-False]"
-                for case in ("reverse-None", "forward-None", "jsd-5", "sampled-None")
-            ],
-            "mean_kl": ["test_without_any_reward_the_held_out_kl_is_exact_and_falls"],
-        },
-    ),
-    "grpo": _Assignment(
-        "baselines.grpo",
-        "1-grpo.md",
-        "test_gats.py",
-        {
-            "group_advantages": ["test_advantages_give_each_episode_one_vote_and_stay_bounded[baselines.grpo]"],
-            "grpo_loss": ["test_the_clip_range_is_the_given_one"],
-        },
-        together="test_a_teacher_equal_to_the_student_leaves_grpo",
-    ),
-    "gats": _Assignment(
-        "gats",
-        "2-gats.md",
-        "test_gats.py",
-        {
-            "opd_loss": ["test_worked_loss", "test_the_expected_distillation_gradient_is_that_of_reverse_kl"],
-            "teacher_weight": [
-                "test_the_gap_schedule_withdraws_at_equality_and_for_good",
-                "test_the_other_schedules_ignore_success",
-            ],
-        },
-    ),
-    "pi_selection": _Assignment(
-        "pi_selection",
-        "3-pi_selection.md",
-        "test_pi_selection.py",
-        {"contrast": ["test_worked_scores"], "mixed_advantage": ["test_worked_utility_mix_and_window"]},
-    ),
-    "ovcsd": _Assignment(
-        "ovcsd",
-        "4-ovcsd.md",
-        "test_ovcsd.py",
-        {
-            "divergence": ["test_a_drawn_tree", "test_the_tree_and_the_sites_equal_a_brute_force_search"],
-            "comparative_advantages": ["test_the_worked_sites_advantages_and_gradients"],
-        },
-    ),
-    "opd_evolver": _Assignment(
-        "opd_evolver",
-        "5-opd_evolver.md",
-        "test_opd_evolver.py",
-        {"attribution": ["test_worked_values"], "forward_kl": ["test_worked_losses"]},
-    ),
+    "opd": _Assignment("baselines.opd", "0-opd.md", ["reverse_kl", "forward_kl", "sampled_kl_loss"]),
+    "grpo": _Assignment("baselines.grpo", "1-grpo.md", ["group_advantages", "grpo_loss"], "L"),
+    "gats": _Assignment("gats", "2-gats.md", ["opd_loss", "teacher_weight"], "L"),
+    "pi_selection": _Assignment("pi_selection", "3-pi_selection.md", ["contrast", "mixed_advantage"], "A"),
+    "ovcsd": _Assignment("ovcsd", "4-ovcsd.md", ["divergence", "comparative_advantages"], "L_div"),
+    "opd_evolver": _Assignment("opd_evolver", "5-opd_evolver.md", ["attribution", "forward_kl"]),
 }
 
+# The real `distillation_loss` leaves the KL to common/logits.py. In a student's copy, this replaces it.
+_OWN_KL = '''\
+def reverse_kl(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
+    """KL(student || teacher), from (tokens, vocabulary) to (tokens,)."""
 
-def _blanked(source: str, names: list[str], page: str) -> str:
-    """`source`, with only the signature and the docstring left of each named function."""
+
+def forward_kl(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
+    """KL(teacher || student), from (tokens, vocabulary) to (tokens,)."""
+
+
+def sampled_kl_loss(teacher_logits: Tensor, student_logits: Tensor, tokens: Tensor) -> Tensor:
+    """A loss with the expected gradient of `reverse_kl`. It and the sampled ids in `tokens` are both (tokens,)."""
+
+
+def distillation_loss(cfg: Config, student: Student, teacher: Policy, batch: Batch) -> Tensor:
+    """One number for each token that the student sampled: (reply tokens,)."""
+    if cfg.kl == "jsd" or cfg.top_k:  # these are not part of the assignment
+        return token_kl(teacher.predict(batch), student.predict(batch), cfg.kl, cfg.top_k)
+    # All logits at once, at --temperature. A large model's would not fit, so the real file makes them in chunks.
+    teacher_logits = teacher.predict(batch)._logprobs(slice(None))
+    student_logits = student.predict(batch)._logprobs(slice(None))
+    if cfg.kl == "reverse":
+        return reverse_kl(teacher_logits, student_logits)
+    if cfg.kl == "forward":
+        return forward_kl(teacher_logits, student_logits)
+    return sampled_kl_loss(teacher_logits, student_logits, batch.targets)'''
+
+
+def _homework(assignment: _Assignment) -> str:
+    """The real file, with only the signature and the docstring left of each function that the student writes."""
+    source = assignment.source.read_text(encoding="utf-8")
+    see = f"see docs/course/{assignment.page}"
+    if assignment.module == "baselines.opd":
+        (real,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == "distillation_loss")
+        source = source.replace(str(ast.get_source_segment(source, real)), _OWN_KL)
+    if assignment.derived:
+        source = re.sub(rf"^( +{assignment.derived} += ).*", rf"\1yours to derive: {see}", source, count=1, flags=re.M)
     lines = source.split("\n")
     for node in reversed(ast.parse(source).body):  # from the end, so that line numbers stay true
-        if isinstance(node, ast.FunctionDef) and node.name in names:
+        if isinstance(node, ast.FunctionDef) and node.name in assignment.functions:
             kept = node.body[0].end_lineno if ast.get_docstring(node) else node.body[0].lineno - 1
-            lines[kept : node.end_lineno] = [f"    raise NotImplementedError  # yours to write: see docs/course/{page}"]
+            lines[kept : node.end_lineno] = [f"    raise NotImplementedError  # yours to write: {see}"]
     return "\n".join(lines)
 
 
 def _start(assignment: _Assignment, copy: Path) -> None:
-    text = _blanked(assignment.source.read_text(encoding="utf-8"), [*assignment.functions], assignment.page)
+    text = _homework(assignment)
     if copy.is_file():
         raise UsageError(f"{copy} exists, and is left as it is. To begin again, move it away or name another file.")
     try:
@@ -117,7 +102,7 @@ def _start(assignment: _Assignment, copy: Path) -> None:
             file.write(text)
     except OSError as error:
         raise UsageError(f"Cannot write {copy}: {error.strerror}. Name another file.") from None
-    _say(f"Write {' and '.join(assignment.functions)} in {copy}. The assignment is docs/course/{assignment.page}.")
+    _say(f"Write {', '.join(assignment.functions)} in {copy}. The assignment is docs/course/{assignment.page}.")
 
 
 def _compiled(path: Path) -> CodeType:
@@ -132,14 +117,10 @@ def _compiled(path: Path) -> CodeType:
         raise UsageError(f"{path} is not valid Python in UTF-8. Fix it, and grade it again.\n{cause}") from None
 
 
-def _stand_in(name: str, code: CodeType) -> ModuleType:
-    """Run `code` as the module `name`, which every later import then gets."""
-    module = ModuleType(name)
-    sys.modules[name] = module
+def _imported(code: CodeType) -> ModuleType:
+    module = ModuleType("submission")
+    sys.modules[module.__name__] = module  # a dataclass looks its module up
     module.__file__ = code.co_filename
-    package, _, last = name.rpartition(".")
-    if package:
-        setattr(importlib.import_module(package), last, module)
     try:
         exec(code, vars(module))
     except (Exception, SystemExit) as error:
@@ -148,83 +129,106 @@ def _stand_in(name: str, code: CodeType) -> ModuleType:
     return module
 
 
-class _FirstFailure:
-    """A plugin for pytest."""
-
-    text = ""
-
-    def pytest_exception_interact(self, call: Any, report: Any) -> None:
-        if call.excinfo.errisinstance(NotImplementedError) and not call.excinfo.value.args:  # torch's own give a reason
-            self.text = "not written yet"
-        elif not self.text:
-            printed = f"\nIt printed:\n{report.capstdout.rstrip()}" if report.capstdout else ""
-            self.text = f"FAILED {report.nodeid}\n" + indent(report.longreprtext + printed, "    ")
+def _plain(value: Any) -> Any:
+    """Tensors and arrays as lists, and numbers to five places."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain(part) for part in value]
+    if isinstance(value, dict):
+        return {key: _plain(part) for key, part in value.items()}
+    return round(value, 5) if isinstance(value, float) else value
 
 
-def _verdict(test_file: str, tests: list[str]) -> str:
-    import pytest
-
-    arguments = [f"{_ROOT / 'tests' / test_file}::{test}" for test in tests]
-    arguments += ["--exitfirst", "--tb=short", "--color=no", "--capture=sys", "-p", "no:cacheprovider"]
-    arguments += ["-p", "no:unraisableexception"]  # it collects garbage at the end, which takes longer than the tests
-    failure = _FirstFailure()
-    with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
-        status = pytest.main(arguments, [failure])
-    if status == pytest.ExitCode.INTERRUPTED and not failure.text:
-        _say(output.getvalue())  # it names the line, which finds an endless loop
-        raise KeyboardInterrupt
-    return "passed" if status == pytest.ExitCode.OK else failure.text or f"FAILED to run\n{output.getvalue()}"
+def _agree(first: Any, second: Any) -> bool:
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_agree, first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_agree(first[key], second[key]) for key in first)
+    if isinstance(first, Real) and isinstance(second, Real):
+        return math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-4)
+    return bool(first == second)
 
 
-def _watched(name: str, function: Any, copy: str, borrowed: list[str]) -> Any:
-    """`function`, noting in `borrowed` each file of the project whose function `name` it calls."""
+def _fault(case: Any, function: Callable[..., Any], real: Callable[..., Any], copy: str) -> str | None:
+    """What is wrong with the student's function in this case, if anything is."""
+    try:
+        found = _plain(case.run(function))
+    except (Exception, SystemExit) as error:
+        if isinstance(error, NotImplementedError) and not error.args:  # torch's own give a reason
+            raise
+        context = fill(f"That was in this check: {case.about}", 110) if case.shows_values else ""
+        return f"It raised an error.\n{_own_lines(error, copy)}{type(error).__name__}: {error}\n{context}".rstrip()
+    if any(_agree(found, _plain(case.run(right))) for right in (real, case.also_right) if right):
+        return None
+    for message, wrong in case.mistakes.items():
+        if _agree(found, _plain(case.run(wrong))):
+            return fill(message, 110)
+    values = f"\nIt gives       {found}\nIt should give {_plain(case.run(real))}" if case.shows_values else ""
+    return fill(case.about, 110) + values
+
+
+def _own_lines(error: BaseException, copy: str) -> str:
+    """The part of a traceback that is in the student's file."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == copy]
+    return "".join(traceback.format_list(frames))
+
+
+def _watched(function: Any, names: list[str], copy: str, borrowed: list[str]) -> Any:
+    """`function`, noting in `borrowed` each of the project's functions of these `names` that it calls."""
 
     def notice(frame: FrameType, event: str, _: object) -> None:
         code = frame.f_code
-        is_namesake = event == "call" and code.co_name == name and code.co_filename != copy
+        is_namesake = event == "call" and code.co_name in names and code.co_filename != copy
         if is_namesake and Path(code.co_filename).resolve().is_relative_to(_ROOT):
-            borrowed.append(Path(code.co_filename).name)
+            borrowed.append(f"{code.co_name}, in {Path(code.co_filename).name}")
 
-    def watched(*arguments: Any, **named: Any) -> Any:
+    def watched(*arguments: Any) -> Any:
         before = sys.getprofile()
         sys.setprofile(notice)
         try:
-            return function(*arguments, **named)
+            return function(*arguments)
         finally:
             sys.setprofile(before)
 
     return watched
 
 
+def _verdict(assignment: _Assignment, name: str, function: Callable[..., Any], copy: str) -> str:
+    """`passed`, or what is wrong in the first case that fails."""
+    from tools import _cases
+
+    method = importlib.import_module(assignment.module)
+    real = _cases.FROM_LOGITS[name] if assignment.module == "baselines.opd" else getattr(method, name)
+    takes_logprobs = (assignment.module, name) == ("opd_evolver", "forward_kl")
+    cases = _cases.forward_kl_of_logprobs if takes_logprobs else getattr(_cases, name)
+    borrowed: list[str] = []
+    function = _watched(function, [name, "kl_terms"], copy, borrowed)
+    for case in cases(real, method):
+        try:
+            with redirect_stdout(io.StringIO()) as printed:
+                fault = _fault(case, function, real, copy)
+        except NotImplementedError:
+            return "not written yet"
+        if borrowed:
+            fault = f"It calls the real {borrowed[0]}. Write it yourself."
+        if fault:
+            output = f"\nIt printed:\n{printed.getvalue().rstrip()}" if printed.getvalue() else ""
+            return "FAILED\n" + indent(fault + output, "    ")
+    return "passed"
+
+
 def _grade(assignment: _Assignment, copy: Path) -> bool:
     """Print a verdict for each function, and return whether all passed."""
     code = _compiled(copy)
-    if not (_ROOT / "tests" / assignment.test_file).is_file():
-        raise UsageError("An installed package has no tests to grade with. Run this in a checkout of CleanOPD.")
-    require_packages("test", "pytest")
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    runpy.run_path(str(_ROOT / "tests" / "conftest.py"))  # it hides the GPUs, which must precede the import of torch
-    real = importlib.import_module(assignment.module)
-    theirs = _stand_in(assignment.module, code)
-
+    submission = _imported(code)
     passed = 0
-    for name, tests in assignment.functions.items():
-        # A test may call both functions. The real one then does the other's part, so that each verdict is its own.
-        others = {other: getattr(real, other) for other in assignment.functions if other != name}
+    for name in assignment.functions:
         verdict = f"missing from {copy}"
-        borrowed: list[str] = []
-        if hasattr(theirs, name):
-            own = {name: _watched(name, getattr(theirs, name), code.co_filename, borrowed)}
-            with patch.dict(vars(theirs), others | own):
-                verdict = _verdict(assignment.test_file, tests)
-        if borrowed:
-            verdict = f"FAILED: it calls the real {name}, in {borrowed[0]}. Write it yourself."
+        if hasattr(submission, name):
+            verdict = _verdict(assignment, name, getattr(submission, name), code.co_filename)
         _say(f"{name}: {verdict}")
         passed += verdict == "passed"
-    if passed == len(assignment.functions) and assignment.together:
-        verdict = _verdict(assignment.test_file, [assignment.together])
-        _say(f"both, in a whole update: {verdict}")
-        return verdict == "passed"
     return passed == len(assignment.functions)
 
 
@@ -247,8 +251,8 @@ def _main() -> int:
         return 0 if _grade(assignment, copy) else 1
     except UsageError as error:
         parser.exit(2, printable(f"error: {str(error).rstrip()}\n"))
-    except KeyboardInterrupt:
-        parser.exit(130, "Stopped.\n")
+    except KeyboardInterrupt as stop:  # the line that was running finds an endless loop
+        parser.exit(130, printable(f"Stopped.\n{_own_lines(stop, str(copy.resolve()))}"))
 
 
 if __name__ == "__main__":
