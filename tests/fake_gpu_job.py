@@ -1,6 +1,6 @@
 """The cases of test_fake_gpu.py, in a process of their own. It prints each one's result as a line of JSON.
 
-Given names of `PEAKS` and a number of layers, such as `7B 14B long --layers 0`, it runs only those. 0 is all layers.
+Given names of `PEAKS`, as in `7B 14B long --layers 0`, it runs only those. With 0, the models have all their layers.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import fake_gpu
@@ -24,6 +25,7 @@ from transformers import AutoModelForCausalLM
 
 from common import logits, models, placement, ranks
 from common.packing import Batch
+from common.policy import Student
 from common.run import Run, _logs, _machine, budget, export, files
 from tools import rehearse
 
@@ -51,7 +53,13 @@ PEAKS = {  # by case: the script, the student, any teacher, and its settings
     "long": ("baselines.opd", "Qwen2.5-7B-Instruct", "Qwen2.5-32B-Instruct", LONG_REPLIES),
     "LoRA": ("baselines.grpo", "Qwen3-8B", None, FOUR_ROWS | {"lora_rank": 32}),
     "experts": ("baselines.grpo", "Qwen3-30B-A3B-Instruct-2507", None, FOUR_ROWS | {"tensor_parallel": 4}),
+    "gated 7B": ("baselines.gated", "Qwen2.5-7B-Instruct", "Qwen2.5-1.5B-Instruct", FOUR_ROWS),
 }
+
+
+def moved_far(student, episodes, direction, distance, score=Student.score_moved):
+    """All scores read as 0, so baselines/gated.py would try ever longer moves."""
+    return {turn: logprobs + 1e7 * distance for turn, logprobs in score(student, episodes, direction, distance).items()}
 
 
 def trained(case, kind="cuda", **changes):
@@ -65,7 +73,9 @@ def trained(case, kind="cuda", **changes):
 
 
 def sampled_with_transformers():
-    return trained("grpo with experts", engine="transformers", student="dense", max_turns=2, max_new_tokens=2)
+    without_vllm = SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: None))
+    with patch.object(_machine, "importlib", without_vllm):
+        return trained("grpo with experts", student="dense", max_turns=2, max_new_tokens=2)
 
 
 def rehearsed():
@@ -144,6 +154,7 @@ def main():
     given = parser.parse_args()
     gc.freeze()  # or every collection would go through all that is imported
     _logs.Logs.draw = Run.show = lambda *_, **__: None  # these take much of a short run's time
+    Student.score_moved = moved_far
     if not given.peaks:
         make_model("dense", num_hidden_layers=1)
         make_model("other", num_hidden_layers=1, tokenizer=make_tokenizer("Read on.\n" + CHATML))
@@ -155,7 +166,7 @@ def main():
         show("rehearsal", rehearsed)
         show("error in forward", with_error_in_forward)
         show("error in backward", with_error_in_backward)
-    for case in given.peaks or [case for case in PEAKS if case != "14B"]:  # with few layers, it is much as 7B
+    for case in given.peaks or ["7B", "long", "LoRA", "experts"]:  # with few layers, the others are much as 7B
         show(case, peak, case, given.layers)
 
 

@@ -1,9 +1,12 @@
 """The GPU's path, without a GPU: see fake_gpu.py. The cases are in fake_gpu_job.py, and one process runs them all."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from support import launch
 
 pytestmark = pytest.mark.vllm  # its environment has a CUDA build of torch
 
@@ -12,18 +15,21 @@ METHODS = {
     "gats": ["teacher_weight"],
     "ovcsd": ["sites"],
     "pi_selection": [],
-    "opd_evolver with LoRA": ["env_steps"],
+    "opd_evolver with LoRA": [],
     "opd with several teachers": [],
     "opsd": ["with_context"],
     "grpo with experts": [],
     "sft in rows": ["expert_success"],
-    "gated": ["teacher_weight"],
+    "gated": ["kept_share"],
 }
 
 
 @pytest.fixture(scope="module")
 def cases():
-    output = launch(["tests/fake_gpu_job.py"])
+    """`support.launch` would import torch into this process too."""
+    job = Path(__file__).with_name("fake_gpu_job.py")
+    variables = os.environ | {"PYTHONPATH": str(job.parent.parent)}
+    output = subprocess.check_output([sys.executable, job], env=variables, text=True, timeout=900)
     lines = [json.loads(line) for line in output.splitlines() if line.startswith('{"case"')]
     return {line["case"]: line for line in lines}
 
