@@ -61,7 +61,7 @@ class Config(gats.Config):
 LAPTOP = gats.LAPTOP | {"minibatch_turns": 150}
 
 # How far the finite difference moves the log-probabilities, in nats. It must stand clear of the rounding noise.
-PROBE_NATS = {"fp32": 0.01, "bf16": 0.3}
+PROBE_NATS = {"fp32": 0.01, "bf16": 1.0}
 
 
 def reward_gradient(student: Student, episodes: list[Episode], advantages: dict[Turn, float]) -> Weights:
@@ -92,7 +92,7 @@ def slopes(student: Student, episodes: list[Episode], x: Weights, v: Weights, na
         size = torch.cat(list(change(sample, distance).values())).square().mean().sqrt().item()
         if size >= nats:
             return change(episodes, distance * nats / size)
-    return {turn: torch.zeros(len(turn.reply)) for turn in turns_of(episodes)}  # x is 0
+    return change(episodes, distance)  # x is 0, or nearly so
 
 
 def reward_gate(

@@ -119,7 +119,7 @@ def test_every_step_has_the_gradient_of_the_headers_equations(settings, monkeypa
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.01), ("bf16", 0.3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.01), ("bf16", 0.1)])
 @pytest.mark.parametrize("scale", [1e-2, 1e2])
 def test_slopes_are_near_the_true_ones_and_leave_the_weights_as_they_were(
     student, precision, tolerance, lora_rank, scale
@@ -142,6 +142,14 @@ def test_slopes_are_near_the_true_ones_and_leave_the_weights_as_they_were(
     ours = torch.cat(list(d.values()))
     true = torch.cat([true_slopes(model, turn, direction) for turn in d])
     assert relative_error(ours / ours.norm(), true / true.norm()) < tolerance
+
+
+def test_the_rewards_gradient_does_not_depend_on_the_minibatches(student):
+    episodes = random_episodes(0)
+    advantages = dict.fromkeys(turns_of(episodes), 1.0)
+    learners = [Student(gated.Config(student=student, minibatch_turns=turns)) for turns in (3, 100)]
+    split, whole = (gated.reward_gradient(learner, episodes, advantages) for learner in learners)
+    assert relative_error(split["lm_head.weight"], whole["lm_head.weight"]) < 1e-5
 
 
 def test_a_gradient_that_overflows_does_not_reach_the_running_one(student):
