@@ -32,6 +32,7 @@ class Arm(_Section):
 class Setting(_Section):
     label: str
     flags: str
+    tuning: str | None = None  # in place of the experiment's tuning flags
 
 
 class Tuning(_Section):
@@ -47,6 +48,14 @@ class Claim(_Section):
     at_most: float | None = None  # instead of `by`, for a claim that there is no gain
     measure: str = "final"  # or one of `columns`; with a budget, also average or steps_saved
     against: str | None = None  # the measure of the arm `above`, if that is another
+
+
+class Condition(_Section):
+    text: str
+    figure: str  # ARM.KEY, as in `figures`
+    minus: str | None = None  # another, for a difference that is paired by repeat
+    at_least: float | None = None  # in points
+    at_most: float | None = None
 
 
 class GapTest(_Section):
@@ -86,9 +95,11 @@ class Experiment(_Section):
     claims: list[Claim] = []
     columns: dict[str, str] = {}  # a key of a record's figures -> its heading in the table of arms
     figures: dict[str, str] = {}  # ARM.KEY, a share in that arm's figures -> its text
+    premises: dict[str, list[Condition]] = {}  # by name: what must all hold in a setting
     gap_test: GapTest | None = None
     correlation: Correlation | None = None
     along_stream: bool = False  # curves are of final test success along the stream of tasks, instead of training
+    _best_trials: dict[tuple[str, str], int] = {}  # by setting and arm, once `final_jobs` has been told them
 
     def arms_in(self, setting: str) -> dict[str, Arm]:
         return {name: arm for name, arm in self.arms.items() if not arm.settings or setting in arm.settings}
@@ -102,9 +113,10 @@ class Experiment(_Section):
         """What follows `python -m`, with each $NAME still in it. A later flag overrides an earlier one."""
         arm = self.arms[job.arm]
         module, _, own_flags = arm.run.strip().partition(" ")
-        parts = [module, self.every_run, self.settings[job.setting].flags]
+        setting = self.settings[job.setting]
+        parts = [module, self.every_run, setting.flags]
         if job.tuning:
-            parts.append(self.tuning.flags)
+            parts.append(self.tuning.flags if setting.tuning is None else setting.tuning)
         parts += [own_flags, arm.settings.get(job.setting, "")]
         if job.trial is not None:
             parts.append(arm.trials[job.trial])
@@ -112,8 +124,12 @@ class Experiment(_Section):
 
     def needs(self, job: Job) -> dict[str, Job]:
         """By arm, the runs whose folders its command names."""
-        names = [name for name in Template(self.command(job)).get_identifiers() if name in self.arms]
-        return {name: Job(name, 1 if self.arms[name].once else job.n, job.setting, job.tuning) for name in names}
+        needs = {}
+        for name in Template(self.command(job)).get_identifiers():
+            if name in self.arms:
+                trial = self._best_trials.get((job.setting, name))
+                needs[name] = Job(name, 1 if self.arms[name].once else job.n, job.setting, job.tuning, trial)
+        return needs
 
     def with_needs(self, jobs: list[Job]) -> list[Job]:
         """These jobs, each after all that it builds on."""
@@ -132,6 +148,7 @@ class Experiment(_Section):
 
     def final_jobs(self, best_trials: dict[tuple[str, str], int]) -> list[Job]:
         """The runs that are reported. `best_trials` is by setting and arm."""
+        self._best_trials = best_trials
         jobs = []
         for setting in self.settings:
             for name, arm in self.arms_in(setting).items():
@@ -173,6 +190,7 @@ def _check_arms(experiment: Experiment) -> None:
         require(not arm.family or len(trial_counts) == 1, f"The family {arm.family} needs as many trials in each arm.")
     for setting in experiment.settings:
         earlier: dict[str, Arm] = {}
+        after_tuning = set()  # the arms that have trials, or build on one that has
         for name, arm in experiment.arms_in(setting).items():
             command = experiment.command(Job(name, 1, setting, tuning=bool(arm.trials)))
             template = Template(" ".join([command, *arm.trials]))
@@ -180,7 +198,11 @@ def _check_arms(experiment: Experiment) -> None:
             for need in set(template.get_identifiers()) - {"n", "here"}:
                 is_there = need in earlier and (earlier[need].once or earlier[need].repeats >= arm.repeats)
                 require(is_there, f"{name} needs an earlier arm {need}, repeated as often or with `once`.")
-                require(not earlier[need].trials, f"{name} builds on {need}, which therefore cannot have trials.")
+                if need in after_tuning:
+                    require(not arm.trials, f"{name} builds on {need}, which awaits tuning, so it cannot have trials.")
+                    after_tuning.add(name)
+            if arm.trials:
+                after_tuning.add(name)
             earlier[name] = arm
 
 
@@ -188,7 +210,11 @@ def _check_report(experiment: Experiment) -> None:
     """Fail now, and not after the runs, if the table could not be made."""
     measures = ["final", *experiment.columns]
     at_budget = ["average", "steps_saved"] if experiment.budget else []
-    named = [figure.rpartition(".")[0] for figure in experiment.figures]
+    figures = list(experiment.figures)
+    for condition in chain(*experiment.premises.values()):
+        require((condition.at_least, condition.at_most) != (None, None), "A condition needs `at_least` or `at_most`.")
+        figures += [condition.figure, condition.minus or condition.figure]
+    named = [figure.rpartition(".")[0] for figure in figures]
     in_every_setting = []
     for claim in experiment.claims:
         is_known = claim.measure in measures + at_budget and claim.against in (None, *measures)

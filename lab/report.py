@@ -1,5 +1,6 @@
 """From an experiment's records to its choice of trials, its table and its figure. Success is on the test split."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 from statistics import correlation, fmean, median
@@ -11,7 +12,7 @@ from common import model_names
 from common.run import resolve
 from common.run.files import Record
 from common.settings import require
-from lab.experiment import Claim, Experiment, GapTest
+from lab.experiment import Claim, Condition, Experiment, GapTest
 from tools.summary import draw_mean, interval, markdown, radius, read_at, shown
 
 Runs = dict[str, list[Record]]  # of one setting: by arm, in the order of their repeats
@@ -145,13 +146,16 @@ def _correlations(runs: Runs, arms: list[str], score: str) -> list[float]:
 def table(experiment: Experiment, records: list[Record]) -> str:
     by_setting = {setting: _runs(experiment, records, setting) for setting in experiment.settings}
     parts = [f"# {experiment.title}", _provenance(records)]
-    if len(by_setting) > 1:
+    for name, conditions in experiment.premises.items():
+        parts += [f"## {name}", _premise_table(experiment, conditions, by_setting)]
+    if len(by_setting) > 1 and any(arm.label for arm in experiment.arms.values()):
         parts.append(_overview(experiment, by_setting))
     for setting, runs in by_setting.items():
-        if setting:
+        tuned = _runs(experiment, records, setting, tuning=True)
+        tables = [_arms_table(experiment, runs, tuned), *_further_tables(experiment, runs)]
+        if setting and any(tables):
             parts.append(f"## {experiment.settings[setting].label}")
-        parts.append(_arms_table(experiment, runs, _runs(experiment, records, setting, tuning=True)))
-        parts += _further_tables(experiment, runs)
+        parts += tables
     if experiment.claims or experiment.gap_test:
         parts.append(_CLAIMS_NOTE)
     if experiment.budget:
@@ -171,12 +175,44 @@ def _provenance(records: list[Record]) -> str:
     return "\n".join(lines)
 
 
+def _measured(runs: Runs, figure: str) -> list[float]:
+    """ARM.KEY in each repeat, times 100. It is empty where that was not measured."""
+    arm, _, key = figure.rpartition(".")
+    return _points([run for run in runs.get(arm, []) if key in run["figures"]], key)
+
+
+def _check(condition: Condition, runs: Runs) -> tuple[str | None, bool]:
+    """The condition's cell, and whether its mean is within the bounds. What was not measured does not hold."""
+    values = _measured(runs, condition.figure)
+    if condition.minus:
+        values = [value - other for value, other in zip(values, _measured(runs, condition.minus), strict=False)]
+    if not values:
+        return None, False
+    low = -math.inf if condition.at_least is None else condition.at_least
+    high = math.inf if condition.at_most is None else condition.at_most
+    holds = low <= fmean(values) <= high
+    return f"{shown(values, '.1f')}: {'yes' if holds else '**no**'}", holds
+
+
+def _premise_table(experiment: Experiment, conditions: list[Condition], by_setting: dict[str, Runs]) -> str:
+    """A row for each condition, and a column for each setting in which any was measured."""
+    bounds = [{"at least": condition.at_least, "at most": condition.at_most} for condition in conditions]
+    targets = [", ".join(f"{word} {x:g}" for word, x in pair.items() if x is not None) for pair in bounds]
+    columns: list[list[str | None]] = [["condition, in % or points", *(c.text for c in conditions), "**the premise**"]]
+    columns.append(["target", *targets, None])
+    for setting, runs in by_setting.items():
+        cells, holding = zip(*(_check(condition, runs) for condition in conditions), strict=True)
+        if any(cells):
+            columns.append([experiment.settings[setting].label, *cells, "**holds**" if all(holding) else "**fails**"])
+    header, *rows = zip(*columns, strict=True)
+    return markdown(header, rows)
+
+
 def _overview(experiment: Experiment, by_setting: dict[str, Runs]) -> str:
     """A column for each setting. The last has the mean over all of them, for the arms that ran in all."""
     overall = "average" if experiment.budget else "final"
     lines = [(arm.label, name, "final", overall) for name, arm in experiment.arms.items() if arm.label]
-    if lines:
-        lines.insert(0, ("*before training*", lines[0][1], "before", "before"))
+    lines.insert(0, ("*before training*", lines[0][1], "before", "before"))
     rows = []
     for label, name, measure, overall_measure in lines:
         cells = [shown(_points(runs[name], measure), ".1f") if name in runs else None for runs in by_setting.values()]
@@ -282,12 +318,14 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
         axes = dict(zip(panels, row, strict=True))
         runs = _runs(experiment, records, setting)
         names = [name for name in arms if name in runs]
+        held_out = all(len(runs[name][0].get("evaluated_at", [])) > 2 for name in names if arms[name].plot)
         for height, name in enumerate(names):
             finals = _points(runs[name], "final")
             axes["finals"].plot(finals, [height] * len(finals), ".", color=colours[name], alpha=0.4)
             axes["finals"].errorbar(fmean(finals), height, xerr=radius(finals), fmt="o", color=colours[name], capsize=3)
             if arms[name].plot:
-                _draw_curve(axes["curves"], experiment, runs[name], color=colours[name], label=arms[name].label)
+                style = {"color": colours[name], "label": arms[name].label}
+                _draw_curve(axes["curves"], experiment, runs[name], held_out, **style)
         axes["finals"].set(xlabel="final test success, %: each run, and the 95% interval", xlim=(0, 100))
         axes["finals"].set_yticks(range(len(names)), [arms[name].label for name in names], fontsize="small")
         axes["finals"].invert_yaxis()
@@ -301,8 +339,8 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _draw_curve(axes: Any, experiment: Experiment, runs: list[Record], **style: Any) -> None:
-    """The mean over an arm's runs."""
+def _draw_curve(axes: Any, experiment: Experiment, runs: list[Record], held_out: bool, **style: Any) -> None:
+    """The mean over an arm's runs. `held_out` says that all arms were evaluated between their ends."""
     if experiment.along_stream:
         axes.set(xlabel="task of the stream", ylabel="test success, %")
         if "stream" in runs[0]:
@@ -314,11 +352,16 @@ def _draw_curve(axes: Any, experiment: Experiment, runs: list[Record], **style: 
     elif experiment.budget:
         axes.set(xlabel="environment steps", ylabel="test success, %")
         steps = np.linspace(0, experiment.budget, len(runs[0]["curve"]))
-        draw_mean(axes, steps, [run["curve"] for run in runs], **style)
+        draw_mean(axes, steps, [run["curve"] for run in runs], band=True, **style)
+    elif held_out:
+        axes.set(xlabel="update", ylabel="test success, %")
+        updates = min((run["evaluated_at"] for run in runs), key=max)
+        curves = [zip(run["evaluated_at"], (rate for _, rate in run["evaluations"]), strict=True) for run in runs]
+        draw_mean(axes, updates, [100 * read_at(curve, updates) for curve in curves], band=True, **style)
     else:
         axes.set(xlabel="update", ylabel="training success, %")
         count = min(len(run["curve"]) for run in runs)
-        draw_mean(axes, range(1, count + 1), [run["curve"][:count] for run in runs], **style)
+        draw_mean(axes, range(1, count + 1), [run["curve"][:count] for run in runs], band=True, **style)
     axes.set_ylim(0, 100)
     axes.legend(fontsize="small")
 

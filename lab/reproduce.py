@@ -60,7 +60,8 @@ def reproduce(
 
         folder.write(out / "runs.jsonl", "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
         folder.write(out / "table.md", report.table(experiment, records))
-        report.draw(experiment, records, out / "figure.png")
+        if any(arm.label for arm in experiment.arms.values()):
+            report.draw(experiment, records, out / "figure.png")
     return out
 
 
@@ -111,8 +112,9 @@ def main() -> None:
         published = _LAB / "results" / given.name.lower()
         published.mkdir(parents=True, exist_ok=True)
         for file in ("runs.jsonl", "table.md", "figure.png"):
-            shutil.copyfile(out / file, published / file)
-    print(f"The table is in {out / 'table.md'}, and the figure in {out / 'figure.png'}.")
+            if (out / file).is_file():
+                shutil.copyfile(out / file, published / file)
+    print(f"The table is in {out / 'table.md'}, beside any figure.")
 
 
 if __name__ == "__main__":

@@ -200,6 +200,7 @@ def _record(experiment: Experiment, job: Job, run: Path, earlier: dict[Job, Reco
         "events": {line["event"]: line["update"] for line in metrics if line["event"]},
         "curve": [round(100 * (line["success"] or 0)) for line in metrics],  # training success, in points
         "evaluations": [[steps[update], round(test["success"], 4)] for update, test in tests.items()],
+        "evaluated_at": list(tests),  # the updates of those evaluations
         "figures": _rounded(figures),
     }
     if last_test.get("along_stream"):
