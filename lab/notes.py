@@ -2,7 +2,8 @@
 
 A note is true if its body is a command that some chore of its world needs. `auc` is the chance that a true note has a
 higher V than a false one, ties counting half, among the notes whose V is not 0. `auc_all` is among all notes, though
-most are never retrieved. Removed notes count too, and trajectories do not.
+most are never retrieved. Removed notes count too, and trajectories do not. `rarest_tier` is the least share that any of
+the four tiers has among the records with a value.
 
     python -m lab.notes --trained runs/evolver
 """
@@ -37,9 +38,9 @@ def auc(true: list[float], false: list[float]) -> float:
 def check(cfg: Config) -> None:
     require(cfg.trained and not cfg.updates, "Give --trained, and no --updates.")
     trained = Path(str(cfg.trained))
-    notes = []
-    for name in ("memory.jsonl", "archive.jsonl"):
-        notes += [note for note in memory.read(trained / name, list(opd_evolver.ALPHA)) if note.tier != "trajectory"]
+    tiers = list(opd_evolver.ALPHA)
+    records = memory.read(trained / "memory.jsonl", tiers) + memory.read(trained / "archive.jsonl", tiers)
+    notes = [record for record in records if record.tier != "trajectory"]
     world = files.read_config(trained)
     require((world["env"], world["env_args"]) == (cfg.env, cfg.env_args), f"{trained} has another --env or --env_args.")
     with Run(cfg, __file__) as run:
@@ -54,6 +55,8 @@ def check(cfg: Config) -> None:
         require(valued_true and valued_false, "The run has too few notes with a value.")
         metrics = {"auc": auc(valued_true, valued_false), "auc_all": auc(true, false), "true": len(true) / len(notes)}
         metrics["valued"] = (len(valued_true) + len(valued_false)) / len(notes)
+        valued_tiers = [record.tier for record in records if record.value != 0]
+        metrics["rarest_tier"] = min(map(valued_tiers.count, tiers)) / len(valued_tiers)
         ranks.say("\n".join(f"{name}: {value:.1%}" for name, value in metrics.items()))
         run.finish(**metrics)
 

@@ -4,6 +4,7 @@ They are SFT models of a scripted agent in `chores`, which meets a new world in 
 they learn the commands, not to repeat a wrong guess, and to follow a hint, but none of a world's hidden facts.
 Prompts come from the functions that build them in training, so a new kind of prompt is added in `_act`.
 `tiny-reader` meets the hints of pi_selection.py instead of skills, and `tiny-evolver` imitates the agent in roles.py.
+`tiny-evolver-tiers` is the shipped `tiny-evolver`, trained on with trajectories in its memory.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import pi_selection as pi
-from common import model_names, ranks
+from common import model_names, models, ranks
 from common.chat import Chat, first_message
 from common.episodes import Episode, Turn
 from common.policy import Student
@@ -32,7 +33,9 @@ from envs.passcode import Passcode
 from lab import roles, scripted
 
 _SHAPES = {"tiny": (3, 96), "tiny-teacher": (2, 64), "tiny-reader": (3, 96), "tiny-evolver": (3, 128)}  # layers, width
-_STEPS = {"tiny": 1200, "tiny-teacher": 1200, "tiny-reader": 2400, "tiny-evolver": 3000}
+_STEPS = {"tiny": 1200, "tiny-teacher": 1200, "tiny-reader": 2400, "tiny-evolver": 3000, "tiny-evolver-tiers": 300}
+_TRAJECTORY_TOKENS = ["solved by", "failed by", "; take the", "; put the", "trajectory1", "trajectory2", "trajectory3"]
+_TRAJECTORY_TOKENS += ['"trajectory1"', '"trajectory2"', '"trajectory3"']
 _WORLDS = range(1000, 10**9)
 _EPISODES_PER_STEP, _LR = 32, 3e-3
 # SFT on flawless episodes makes a model so sure that neither rewards nor a teacher can move it. These two prevent that.
@@ -118,6 +121,10 @@ def _remember(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str,
     return "", *roles.dialogue(draw, draw.choice(_WORLDS))
 
 
+def _remember_attempts(draw: random.Random, encode: Callable[[str], Sized]) -> tuple[str, str, list[_Exchange]]:
+    return "", *roles.dialogue(draw, draw.choice(_WORLDS), keeps_trajectories=True)
+
+
 def _attempt(env: Env, task: str, draw: random.Random, luck: float) -> pi.Rollout:
     """A search in which a guess is right with this chance, and none is repeated."""
     rollout = pi.Rollout(task, "", 0, False, env.reset(task), [])
@@ -141,7 +148,7 @@ def _random_command(draw: random.Random) -> str:
 
 def _episode(chat: Chat, draw: random.Random, script: _Script = _act) -> Episode:
     system, message, exchanges = script(draw, chat.encode)
-    history = "all" if script is _remember else draw.choice([2, *["all"] * 9])
+    history = "all" if script in (_remember, _remember_attempts) else draw.choice([2, *["all"] * 9])
     turns: list[Turn] = []
     for command, observation, _ in exchanges:
         reply = [*chat.encode(command), chat.end_of_reply]
@@ -178,8 +185,10 @@ def _make_tokenizer(draw: random.Random, script: _Script) -> PreTrainedTokenizer
 
 
 def pretrain(name: str, steps: int, out: Path) -> None:
-    draw, script = random.Random(0), {"tiny-reader": _read, "tiny-evolver": _remember}.get(name, _act)
-    tokenizer, (layers, width) = _make_tokenizer(draw, script), _SHAPES[name]
+    base = name.removesuffix("-tiers")
+    draw, script = random.Random(0), {"tiny-reader": _read, "tiny-evolver": _remember}.get(base, _act)
+    tokenizer = _make_tokenizer(draw, script) if name == base else models.load_tokenizer(model_names.resolve(base))
+    layers, width = _SHAPES[base]
     config = AutoConfig.for_model(
         "qwen3",
         vocab_size=len(tokenizer),
@@ -197,6 +206,13 @@ def pretrain(name: str, steps: int, out: Path) -> None:
     smoothing = _EVOLVER_SMOOTHING if script is _remember else _LABEL_SMOOTHING
     torch.manual_seed(0)
     model, codes = AutoModelForCausalLM.from_config(config), torch.randn(len(tokenizer), width, device=ranks.DEVICE)
+    lr = _LR
+    if name != base:
+        model = AutoModelForCausalLM.from_pretrained(model_names.resolve(base))
+        added = tokenizer.add_tokens(_TRAJECTORY_TOKENS)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        codes = torch.cat([codes, torch.randn(added, width, device=ranks.DEVICE)])
+        script, lr = _remember_attempts, _LR / 2
     with tempfile.TemporaryDirectory() as blank:
         model.save_pretrained(blank)
         tokenizer.save_pretrained(blank)
@@ -204,7 +220,7 @@ def pretrain(name: str, steps: int, out: Path) -> None:
         student, chat = Student(cfg), Chat(tokenizer)
         bar = trange(steps, desc=name)
         for step in bar:
-            student.optimizer.param_groups[0]["lr"] = _LR * min((step + 1) / 50, 1, 2 * (1 - step / steps))
+            student.optimizer.param_groups[0]["lr"] = lr * min((step + 1) / 50, 1, 2 * (1 - step / steps))
             (minibatch,) = student.minibatches([_episode(chat, draw, script) for _ in range(_EPISODES_PER_STEP)])
             for batch in minibatch:
                 prediction = student.predict(batch)
@@ -221,7 +237,7 @@ def pretrain(name: str, steps: int, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m lab.pretrain", description=__doc__)
-    parser.add_argument("--model", choices=list(_SHAPES), help="make only this one")
+    parser.add_argument("--model", choices=list(_STEPS), help="make only this one")
     parser.add_argument("--steps", type=int, help=f"optimiser steps for each model (default: {_STEPS})")
     parser.add_argument("--out", type=Path, default=Path("runs", "models"), help="the shipped ones are in lab/models")
     arguments = parser.parse_args()
@@ -231,7 +247,7 @@ def main() -> None:
         arguments.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"cannot write to {arguments.out}: {error.strerror}")
-    for name in [arguments.model] if arguments.model else _SHAPES:
+    for name in [arguments.model] if arguments.model else _STEPS:
         pretrain(name, arguments.steps or _STEPS[name], arguments.out)
         print(f"{arguments.out / name} has the hash {model_names.fingerprint(arguments.out / name)}.")
 

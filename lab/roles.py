@@ -3,10 +3,14 @@
 As a selector it takes 30% of the notes, at random. As a writer it takes a wrong guess for a fact at times. As a
 maintainer it looks up, merges and deletes blindly. It follows hindsight where it is given some, and as an executor it
 tries what its notes say before it guesses. The memory baselines' prompts meet the same judgement.
+
+The agent of `tiny-evolver-tiers` also has the fourth tier. It keeps half of its trajectories, failed or not, and as an
+executor it tries any command in one that it is shown.
 """
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import opd_evolver as evolver
@@ -24,11 +28,18 @@ _WORDS = embedder("words")
 _CONFIG = evolver.Config(**evolver.LAPTOP)
 
 
-def dialogue(draw: random.Random, world: int) -> tuple[str, list[Exchange]]:
+class _World(Chores):
+    keeps_trajectories = False  # the agent that lives in it
+
+
+def dialogue(draw: random.Random, world: int, keeps_trajectories: bool = False) -> tuple[str, list[Exchange]]:
     """A first message and the turns that follow, in one of the roles."""
-    env = Chores(world, mistakes=draw.choice([3, 6, 6, 6]))
+    env = _World(world, mistakes=draw.choice([3, 6, 6, 6]))
+    env.keeps_trajectories = keeps_trajectories
     task = draw.choice([task for split in env.splits().values() for task in split])
     roles = {_execute: 45, _write: 22, _select: 16, _maintain: 3, _write_lessons: 7, _pick: 5}
+    if keeps_trajectories:  # the memory baselines have none, and the selector has new labels to learn
+        roles |= {_select: 35, _write_lessons: 0, _pick: 0}
     (role,) = draw.choices(list(roles), list(roles.values()))
     return role(draw, env, task)
 
@@ -51,7 +62,7 @@ def _value(draw: random.Random, true: bool) -> float:
     return 0.0 if draw.random() < 0.2 else round(draw.uniform(0.02, 0.5) * (-1) ** (true == (draw.random() < 0.2)), 2)
 
 
-def _some_notes(draw: random.Random, env: Chores, task: str, most: int, truth: float = 0.5) -> list[Record]:
+def _some_notes(draw: random.Random, env: _World, task: str, most: int, truth: float = 0.5) -> list[Record]:
     """Up to `most` of each tier, true and false, on what the task needs."""
     take, *jobs, put = env.solution(task)
     notes = []
@@ -60,11 +71,29 @@ def _some_notes(draw: random.Random, env: Chores, task: str, most: int, truth: f
             command = draw.choice(commands)
             said = command if draw.random() < truth else draw.choice(alternatives(command))
             notes.append(_note(said, _value(draw, said == command)))
+    for _ in range(draw.randint(0, most) if env.keeps_trajectories else 0):
+        other = task if draw.random() < 0.5 else " ".join([*task.split()[:-1], draw.choice(THINGS)])
+        notes.append(_trajectory(draw, _experience(draw, env, other, [], draw.choice([0, 0, 0.7]))))
     return notes
 
 
+def _trajectory(draw: random.Random, seen: evolver.Experience) -> Record:
+    tips = [note for note in _beliefs(draw, seen.steps) if note.tier == "tip"]
+    (*_, record), _ = evolver.records_in(json.dumps({"tip": _fields(tips), "keep_trajectory": True}), seen)
+    return replace(record, value=_value(draw, seen.success))
+
+
+def _commands(notes: list[Record]) -> list[str]:
+    return [command for note in notes for command in commands_in(note)]
+
+
+def commands_in(note: Record) -> list[str]:
+    """A trajectory has several."""
+    return re.sub("^(solved|failed) by ", "", note.body).split("; ")
+
+
 def _search(
-    draw: random.Random, env: Chores, task: str, hinted: list[str], luck: float, slips: float
+    draw: random.Random, env: _World, task: str, hinted: list[str], luck: float, slips: float
 ) -> list[Exchange]:
     """It tries the `hinted` commands, in any order, and then guesses. It repeats nothing."""
     env.reset(task)
@@ -83,19 +112,19 @@ def _search(
     return exchanges
 
 
-def _experience(draw: random.Random, env: Chores, task: str, notes: list[Record], luck: float) -> evolver.Experience:
-    steps = [(command, answer) for command, answer, _ in _search(draw, env, task, [n.body for n in notes], luck, 0.05)]
+def _experience(draw: random.Random, env: _World, task: str, notes: list[Record], luck: float) -> evolver.Experience:
+    steps = [(command, answer) for command, answer, _ in _search(draw, env, task, _commands(notes), luck, 0.05)]
     success = steps[-1][1] == WORKED[-1]
     return evolver.Experience(task, env.task_type(task), env.reset(task), [], [], steps, success)
 
 
-def _execute(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exchange]]:
+def _execute(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exchange]]:
     (view,) = draw.choices(["none", "notes", "skills", "hindsight"], [15, 50, 7, 28])
     notes = _some_notes(draw, env, task, draw.choice([1, 2, 3]), 0.5 if view == "notes" else 0.8)
     hint, hinted = "", list[str]()
     if view == "notes":
         notes = draw.sample(notes, len(notes)) if draw.random() < 0.3 else notes
-        hint, hinted = evolver.notes(notes), [note.body for note in notes]
+        hint, hinted = evolver.notes(notes), _commands(notes)
     elif view == "skills":
         hinted = env.solution(task)[: draw.choice([1, 2, 4, 4, 4])]
         hint = " ".join(f"You can {command}." for command in hinted)
@@ -104,12 +133,12 @@ def _execute(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exc
         other = task if draw.random() < 0.9 else " ".join([*task.split()[:-1], draw.choice(THINGS)])
         solved = _experience(draw, env, other, [], draw.choice([1, 1, 0.7, 0.4]))
         hint = evolver.execute_hindsight([], notes, solved if solved.success else None)
-        hinted = env.solution(task) if solved.success and other == task else [note.body for note in notes]
+        hinted = env.solution(task) if solved.success and other == task else _commands(notes)
     exchanges = _search(draw, env, task, hinted, luck=0.25, slips=_SLIPS)
     return first_message(hint, env.instructions, env.reset(task)), exchanges
 
 
-def _select(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exchange]]:
+def _select(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exchange]]:
     memory, notes = Memory(_WORDS), _some_notes(draw, env, task, 3)
     for note in [*notes, *_some_notes(draw, env, task, 3)] * draw.randint(1, 2) or [_note(env.solution(task)[0])]:
         memory.add(note)
@@ -137,20 +166,21 @@ def _beliefs(draw: random.Random, steps: Trace) -> list[Record]:
     return notes
 
 
-def _write(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exchange]]:
+def _write(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exchange]]:
     memory, used = Memory(_WORDS), _some_notes(draw, env, task, draw.choice([0, 1, 2, 3]))
     seen = _experience(draw, env, task, used, draw.choice([0, 0.2]))
     seen.selected = [memory.add(note) for note in used]
     notes, hindsight = _beliefs(draw, seen.steps), ""
+    if env.keeps_trajectories and draw.random() < 0.5:
+        notes.append(_trajectory(draw, seen))
     if notes and draw.random() < 0.35:
         hindsight, notes = evolver.write_hindsight(notes), [note for note in notes if note.value >= 0]
     by_tier = {tier: _fields([note for note in notes if note.tier == tier]) for tier in evolver.WRITTEN_TIERS}
-    return first_message(hindsight, "", evolver.write_prompt(memory, seen)), _json_reply(
-        **by_tier, keep_trajectory=False
-    )
+    reply = _json_reply(**by_tier, keep_trajectory=any(note.tier == "trajectory" for note in notes))
+    return first_message(hindsight, "", evolver.write_prompt(memory, seen)), reply
 
 
-def _write_lessons(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exchange]]:
+def _write_lessons(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exchange]]:
     seen = _experience(draw, env, task, _some_notes(draw, env, task, draw.choice([0, 1, 2])), draw.choice([0, 0.3]))
     notes = _beliefs(draw, seen.steps)
     if seen.success and draw.random() < 0.7:
@@ -159,14 +189,14 @@ def _write_lessons(draw: random.Random, env: Chores, task: str) -> tuple[str, li
     return reasoning_bank.write_prompt(seen.goal, seen.steps, seen.success), _json_reply(lessons=_fields(notes))
 
 
-def _pick(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exchange]]:
+def _pick(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exchange]]:
     notes = [*_some_notes(draw, env, task, 4), _note(env.solution(task)[0])]
     offered = draw.sample(notes, min(len(notes), 9))
     use = [f"note{number}" for number in range(1, len(offered) + 1) if draw.random() < _PICKS]
     return mem_evolve.pick_prompt(env.reset(task), offered), _json_reply(use=use[:5], advice="")
 
 
-def _maintain(draw: random.Random, env: Chores, task: str) -> tuple[str, list[Exchange]]:
+def _maintain(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exchange]]:
     tasks, first = draw.sample(env.splits()["train"], _CONFIG.maintain_every), int(10 ** draw.uniform(0, 3.6))
     notes = [note for other in [task, *tasks[:6]] for note in _some_notes(draw, env, other, 2)]
     notes = [*draw.sample(notes, len(notes)), _note(f"{draw.choice(JOBS)} it in the {draw.choice(MACHINES)}")]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from collections import Counter
 from importlib import import_module
 from pathlib import Path
@@ -13,17 +14,20 @@ from support import ROOT, lines
 
 import gats
 import opd_evolver
+import ovcsd
 import pi_selection
 from common import model_names, models
-from common.episodes import Episode, Turn, flatten, success_rate
-from common.run import configure, parse, resolve, saved
+from common.episodes import Episode, Turn
+from common.run import configure, parse, resolve
 from envs import UsageError, alfworld_rules
 from lab import experiment, runner
-from lab.arena import games, harm, players, pretrain
+from lab.arena import games, harm, judge, players, premises, pretrain
 from lab.arena.dealing import Dealer
 from lab.reproduce import reproduce
 
 ALFWORLD_MODELS = ("tiny-alfworld", "tiny-alfworld-early", "tiny-alfworld-teacher")
+ALFWORLD_MODELS += ("tiny-alfworld-reader", "tiny-alfworld-small")
+PREMISES = experiment.read(ROOT / "lab" / "premises.yaml")
 ARENA = experiment.read(ROOT / "lab" / "arena.yaml")
 PUBLISHED = ROOT / "lab" / "results" / "arena"
 
@@ -111,24 +115,52 @@ def test_dealt_games_are_open_at_first_and_the_players_differ_as_described():
 def test_pretraining_reads_only_training_games_and_makes_the_shipped_tokenizer(tmp_path, monkeypatch):
     read, real = set(), alfworld_rules.read
     monkeypatch.setattr(alfworld_rules, "read", lambda path: read.add(path.resolve()) or real(path))
-    pretrain.pretrain({"tiny-alfworld-early": 2, "tiny-alfworld": 3}, tmp_path)
+    recipe = pretrain.RECIPES["tiny-alfworld-reader"]
+    (stage,) = recipe.stages.values()
+    pretrain.pretrain(recipe._replace(stages=dict.fromkeys(["first", "second"], stage._replace(steps=1))), tmp_path)
     assert read == {games.file_of(task).resolve() for task in games.ids("train")}
     for name in ("tokenizer.json", "chat_template.jinja"):
-        shipped = Path(resolve("tiny-alfworld"), name)
-        assert (tmp_path / "tiny-alfworld" / name).read_text() == shipped.read_text()
+        shipped = Path(resolve("tiny-alfworld-reader"), name)
+        assert (tmp_path / "second" / name).read_text() == shipped.read_text()
     assert len({model_names.fingerprint(folder) for folder in tmp_path.iterdir()}) == 2
 
 
 @needs_games
-def test_the_student_reads_skills_and_attempts():
-    tasks = games.ids("tuning")
-    with saved.player(configure(gats, student="tiny-alfworld")) as player:
-        alone = success_rate(flatten(player.play(tasks, 1, "test")))
-        with_skills = success_rate(flatten(player.play(tasks, 1, "test", hint=player.pool.env.skills)))
-        shown = ["\n".join(f"Action: {turn.text}" for turn in episode.turns) for episode in player.demonstrate(tasks)]
-        player.hint_role = "system"
-        hinted = success_rate(flatten(player.play(tasks, 1, "test", hint=[pi_selection.ATTEMPT + s for s in shown])))
-    assert 0.35 < alone < min(with_skills, hinted) - 0.1
+def test_the_sparse_start_fails_often_and_gains_from_skills_hints_and_corrections(tmp_path, monkeypatch):
+    monkeypatch.setattr(premises, "_SAMPLES", 1)
+    monkeypatch.setattr(premises, "_TUNING_SAMPLES", 1)
+    _, *flags = runner._words(PREMISES, experiment.Job("start", 1, "sparse"), ROOT / "lab", {})
+    flags += ["--teacher", "tiny-alfworld-teacher", "--small_teacher", "null", "--tasks_per_update", "20"]
+    found = premises.measure(parse(premises.Config, ovcsd.LAPTOP, [*flags, "--out", str(tmp_path)]))
+    assert found["success"] < 0.25 and found["all_fail"] > 0.25 and found["rescued"] > 0.3
+    assert found["utility"]["strong"] > found["utility"]["mismatched"] + 0.1 and found["correction"] > 0
+    assert found["teacher"]["lead"] > 0.2 and (found["teacher"]["from_grpo"], found["teacher"]["size"]) == (0, 1)
+
+
+def test_the_published_premises_used_no_held_out_game_or_world():
+    for run in lines(ROOT / "lab" / "results" / "premises" / "runs.jsonl"):
+        if "games.py" in run["command"]:
+            assert "tuning" in run["command"] and "--eval_tasks 0" in run["command"]
+        else:
+            assert set(re.findall(r'"world": (\d+)', run["command"])) == {"0", "100"}
+
+
+@needs_games
+def test_the_judge_blames_blunders_before_wastes_and_never_the_careful_player():
+    env, draw = games.ArenaGames(), random.Random(0)
+    task = next(task for task in games.ids("train") if env.task_type(task) == "heat")
+    world = alfworld_rules.read(games.file_of(task))
+
+    def verdict(commands):
+        rollout = pi_selection.Rollout(task, "", 0, False, env.reset(task), [])
+        rollout.turns = [pi_selection.Move(command, env.step(command).observation) for command in commands]
+        return pi_selection.judged_steps(judge.judge(pi_selection.request("judge", env, [rollout])), len(commands))
+
+    careful = [exchange.command for exchange in players.play(world, players.Habits(), 0, draw)[1]]
+    taken = next(step for step, command in enumerate(careful, 1) if command.startswith("take"))
+    assert verdict(careful) is None
+    assert verdict(["go to moon 1", *careful[: taken - 1]]) == [1]  # a waste
+    assert verdict(["go to moon 1", *careful[:taken], "go to sinkbasin 1"]) == [taken + 2]  # valid, and a blunder
 
 
 @needs_games

@@ -19,10 +19,11 @@ import gats
 from baselines import grpo
 from common import model_names, models
 from common.episodes import flatten, success_rate
+from common.privileged.memory import Record
 from common.run import Run, parse, resolve
 from common.run.metrics import summarize
 from envs import UsageError
-from lab import pretrain, report, runner
+from lab import oracle, pretrain, report, runner
 from lab.experiment import Experiment, Job
 from lab.reproduce import reproduce
 from tools.summary import interval
@@ -207,6 +208,32 @@ def test_columns_claims_of_no_gain_and_rank_correlations(tmp_path):
     report.draw(plan, records, tmp_path / "figure.png")
 
 
+def test_a_premise_holds_only_where_all_its_conditions_were_measured_and_met():
+    near = {"text": "near", "figure": "a.x", "at_least": 5, "at_most": 15}
+    lead = {"text": "lead", "figure": "b.x", "minus": "a.x", "at_least": 30}
+    levels = {"met": (0.1, 0.5), "high": (0.2, 0.9), "close": (0.1, 0.3), "partly": (0.1,), "elsewhere": ()}
+    settings = {name: {"label": name, "flags": ""} for name in levels}
+    arms = {"a": {"run": ""}, "b": {"run": ""}}
+    plan = Experiment(title="T", every_run="", arms=arms, settings=settings, premises={"P": [near, lead]})
+    records = []
+    for setting, values in levels.items():
+        for arm, value in zip("ab", values, strict=False):
+            records.append(record(arm, 1, 0) | {"setting": setting, "figures": {"x": value}})
+    assert report.table(plan, records).splitlines()[-3:] == [
+        "| near | at least 5, at most 15 | 10.0: yes | 20.0: **no** | 10.0: yes | 10.0: yes |",
+        "| lead | at least 30 | 40.0: yes | 70.0: yes | 20.0: **no** | |",
+        "| **the premise** | | **holds** | **fails** | **fails** | **fails** |",
+    ]
+
+
+def test_the_oracle_takes_only_what_is_all_true_and_the_readable_rule_all_but_failures():
+    needed = ["take the cup from the box", "put the cup in the bag"]
+    bodies = [needed[0], "take the cup from the bag", f"solved by {needed[0]}; {needed[1]}"]
+    bodies += [f"solved by take the cup from the bag; {needed[0]}; {needed[1]}", "failed by take the cup from the bag"]
+    for selector, expected in {"oracle": [1, 0, 1, 0, 0], "no_failures": [1, 1, 1, 1, 0]}.items():
+        assert [oracle.is_taken(selector, Record("tip", "cup", body), needed) for body in bodies] == expected
+
+
 def test_the_best_trial_is_by_tuning_alone_over_its_seeds_and_a_family_shares_it():
     # By arm and trial, success on the two tuning seeds.
     levels = {"a": [(0.9, 0), (0.5, 0.5), (0.5, 0.5)], "b": [(0.9, 0.9), (0, 0), (0.6, 0.6)]}
@@ -243,13 +270,14 @@ result = {"updates": 0, "before": {"test": 0.0}, "final": {"test": success}, "fl
 TUNED = """\
 title: T
 every_run: --seed $n
-settings: {easy: {label: Easy, flags: --world 1}, hard: {label: Hard, flags: --world 2}}
+settings: {easy: {label: Easy, flags: --world 1}, hard: {label: Hard, flags: --world 2, tuning: --on tuning --world 3}}
 tuning: {flags: --on tuning, seeds: [0, 100]}
 columns: {tasks/far: far}
 arms:
   teacher: {run: script --seed 0, once: true}
   a: {run: script --teacher $teacher, label: A, repeats: 2, trials: [--level 0.9 --slip 0.8, --level 0.5]}
   b: {run: script, label: B, repeats: 2, settings: {hard: --level 0.2}}
+  after_a: {run: script --student $a, settings: {easy: ""}}
 claims:
   - {text: A leads, arm: a, above: b}
 """
@@ -268,9 +296,14 @@ def test_arms_are_tuned_in_each_setting_and_published_runs_are_taken_while_they_
     table = (reproduce(str(plan), out) / "table.md").read_text()
     assert "| A | 50.0 (50.0 to 50.0) | 50.0 (50.0 to 50.0) |" in table and "| B | | 20.0 (20.0 to 20.0) | |" in table
     assert "| 25.0 |  | 10, **50** |" in table and table.count("| A leads | 2 | +30.0 (") == 1
-    for name, seed, teacher in [("hard-a-trial1-2", "2", "hard"), ("tuning-hard-a-trial0-100", "100", "tuning-hard")]:
-        flags = json.loads((out / name / "result.json").read_text())["flags"]
-        assert (flags["--seed"], flags["--world"], flags["--teacher"]) == (seed, "2", str(out / f"{teacher}-teacher-1"))
+
+    def flags_of(run, *names):
+        return [json.loads((out / run / "result.json").read_text())["flags"][f"--{name}"] for name in names]
+
+    assert flags_of("hard-a-trial1-2", "seed", "world", "teacher") == ["2", "2", str(out / "hard-teacher-1")]
+    tuned = flags_of("tuning-hard-a-trial0-100", "seed", "world", "teacher")
+    assert tuned == ["100", "3", str(out / "tuning-hard-teacher-1")]
+    assert flags_of("easy-after_a-1", "student") == [str(out / "easy-a-trial1-1")]  # the trial that was kept
 
     (tmp_path / "results" / "plan").mkdir(parents=True)
     shutil.copy(out / "runs.jsonl", tmp_path / "results" / "plan")
@@ -282,7 +315,7 @@ def test_arms_are_tuned_in_each_setting_and_published_runs_are_taken_while_they_
 
     assert run_again("b", arms=["b"]) == {"hard-b-1", "hard-b-2"} and (tmp_path / "b/table.md").read_text() == table
     quick = {"easy-teacher-1", "easy-a-trial1-1", "hard-teacher-1", "hard-a-trial1-1", "hard-b-1"}
-    assert run_again("quick", repeats=1) == quick
+    assert run_again("quick", repeats=1) == quick | {"easy-after_a-1"}
     plan.write_text(TUNED.replace("--seed 0", "--seed 7"))  # a's own command is as it was, but not its teacher's
     with pytest.raises(UsageError, match="No published runs fit the arms teacher, a"):
         run_again("b", arms=["b"])
@@ -386,7 +419,9 @@ def test_ctrl_c_ends_every_run_and_the_same_command_resumes(tmp_path):
         ("  gats:", "  teacher:", "repeats the key 'teacher'"),
         ("  gats:", "  a-1: {run: x}\n  a: {run: y, sweep: {lr: [1]}}\n  gats:", "two arms named a-1"),
         ("plot: true", "settings: {cold: ''}", "not in `settings`"),
-        ("label: Teacher", "trials: [--lr 1]", "cannot have trials"),
+        ("label: ", "trials: [--lr 1], label: ", "cannot have trials"),
+        ("claims:", "premises: {P: [{text: a, figure: gats.share}]}\nclaims:", "`at_least` or `at_most`"),
+        ("claims:", "premises: {P: [{text: a, figure: gats.x, minus: ppo.x, at_most: 1}]}\nclaims:", "have: ppo"),
         ("arms:", "arms: [", "is not an experiment"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from envs.alfworld_rules import TREATMENTS, Goal, World
@@ -14,6 +15,7 @@ _SENTENCES = {  # the benchmark's two forms for each type of task
     "heat": ("put a hot {} in {}", "heat some {} and put it in {}"),
     "cool": ("put a cool {} in {}", "cool some {} and put it in {}"),
 }
+TASK_TYPES = tuple(_SENTENCES)
 
 
 def kind_of(name: str) -> str:
@@ -32,10 +34,20 @@ class Dealer:
             found.update(pairs)
             chances.update({(thing, kind_of(place)) for thing, _ in pairs for place in world.locations})
         self._rates = {pair: count / (chances[pair] + 1) for pair, count in found.items()}
+        self._turns = Counter[tuple[str, str]]()  # that searching all such receptacles takes, in the rooms with one
+        for world in worlds:
+            for thing in {kind_of(x) for things in world.contents.values() for x in things}:
+                for place in world.locations:
+                    self._turns[thing, kind_of(place)] += 2 if place in world.that_are["openable"] else 1
+        self._found = found
 
-    def deal(self, draw: random.Random) -> tuple[str, World]:
-        """A type of task, all equally likely, and a game of that type."""
-        task_type = draw.choice(list(_SENTENCES))
+    def odds(self, thing: str) -> dict[str, float]:
+        """By kind of receptacle: how many objects of this kind a turn of searching there finds, in the real games."""
+        return {place: self._found[x, place] / turns for (x, place), turns in self._turns.items() if x == thing}
+
+    def deal(self, draw: random.Random, types: Sequence[str] = TASK_TYPES) -> tuple[str, World]:
+        """One of these types of task, all equally likely, and a game of that type."""
+        task_type = draw.choice(types)
         while True:
             room = draw.choice(self._worlds)
             machine = TREATMENTS[task_type][1] if task_type in TREATMENTS else None

@@ -1,7 +1,8 @@
 """The scripted players that the arena's models imitate. They see what a model sees, and can go on from any state.
 
 The careful one searches as ALFWorld's expert does: the receptacles that can hold the object, last listed first, closing
-what it opened. The sloppy one searches at random, and often forgets to clean, heat or cool.
+what it opened. The sloppy one searches at random, and often forgets to clean, heat or cool. The skilled one tries the
+likeliest receptacles first, and closes nothing.
 """
 
 import random
@@ -11,8 +12,6 @@ from typing import NamedTuple
 
 from envs.alfworld_rules import TREATMENTS, Game, World
 from lab.arena.dealing import kind_of
-
-_TURNS = 30
 
 
 class Exchange(NamedTuple):
@@ -25,15 +24,18 @@ class Exchange(NamedTuple):
 class Habits:
     wanders: bool = False  # searches in a random order
     forgets: bool = False  # the treatment
+    closes: bool = True  # what it has opened
     leads: dict[str, list[str]] = field(default_factory=dict)  # by kind of object: where a hint found one
+    odds: dict[str, float] = field(default_factory=dict)  # the skilled player's: `Dealer.odds` of the target
 
 
-class _Player:
+class Scripted:
     def __init__(self, game: Game, habits: Habits, draw: random.Random):
         self._game, self._habits = game, habits
         self._order = list(game.world.locations)[::-1]
         if habits.wanders:
             draw.shuffle(self._order)
+        self._order.sort(key=lambda place: -habits.odds.get(kind_of(place), 0))
         self._searched: list[str] = []
         self._has_just_opened = False
         self.place = ""  # the receptacle that it last went to
@@ -95,16 +97,18 @@ class _Player:
         places = seen_in + [place for place in to_search if place not in self._searched]
         if here in (places[:1] if seen_in else places) and game.is_closed(here):
             return f"open {here}"
-        if self._has_just_opened:
+        if self._has_just_opened and self._habits.closes:
             return f"close {here}"
         return next((f"go to {place}" for place in places if f"go to {place}" in game.actions), None)
 
 
-def play(world: World, habits: Habits, slips: float, draw: random.Random) -> tuple[Game, list[Exchange]]:
+def play(
+    world: World, habits: Habits, slips: float, draw: random.Random, turns: int = 30
+) -> tuple[Game, list[Exchange]]:
     """One episode, in which a share `slips` of the commands are mistakes."""
     game = Game(world)
-    player, exchanges = _Player(game, habits, draw), list[Exchange]()
-    while len(exchanges) < _TURNS and not game.solved:
+    player, exchanges = Scripted(game, habits, draw), list[Exchange]()
+    while len(exchanges) < turns and not game.solved:
         intended = player.choose()
         if not intended:
             break

@@ -6,6 +6,7 @@ Any other text is spelled in bytes.
 """
 
 import re
+from collections.abc import Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
@@ -38,8 +39,8 @@ go to|open|close|take| from|move| to|clean|heat|cool| with|use|examine|look|inve
 """
 
 
-def make_tokenizer(worlds: list[World], phrases: list[str]) -> PreTrainedTokenizerFast:
-    """For the names in these worlds, and some larger numbers. Each of `phrases` also gets a token."""
+def make_tokenizer(worlds: list[World], phrases: list[str], drop: Sequence[str] = ()) -> PreTrainedTokenizerFast:
+    """For the names in these worlds, and some larger numbers. Each of `phrases` also gets a token, and `drop` none."""
     highest = {kind: 3 for world in worlds for pair in world.can_contain for kind in pair}
     for world in worlds:
         for name in world.types:
@@ -52,7 +53,8 @@ def make_tokenizer(worlds: list[World], phrases: list[str]) -> PreTrainedTokeniz
     tokens = [*_MARKERS, *sorted(as_bytes.alphabet())]
     tokens += [as_bytes.pre_tokenize_str(text)[0][0] for text in phrases + names]
     core = Tokenizer(BPE({token: number for number, token in enumerate(tokens)}, merges=[], ignore_merges=True))
-    core.normalizer = normalizers.Sequence([normalizers.Replace(Regex(pattern), "") for pattern in _DROPPED])
+    patterns = [*_DROPPED, *drop]
+    core.normalizer = normalizers.Sequence([normalizers.Replace(Regex(pattern), "") for pattern in patterns])
     whole_words = [re.escape(text) + (r"\b" if text[-1].isalpha() else "") for text in sorted(phrases, key=len)[::-1]]
     numbered = [f"{kind}(?: (?:{'|'.join(map(str, range(top, 0, -1)))}))?" for kind, top in sorted(highest.items())]
     pieces = Regex("|".join([rf" (?:{'|'.join(numbered)})\b", *whole_words]))
