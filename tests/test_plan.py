@@ -196,6 +196,15 @@ def test_a_teacher_that_is_first_trained_must_fit_as_a_student(planned):
     assert planned(f"{command} --teacher_score 0.5")[0] == 0
 
 
+def test_a_teacher_that_fills_the_gpus_is_named_and_a_close_fit_is_called_close(planned):
+    command = f"baselines.opd --env {PARITY} --student Qwen2.5-1.5B --teacher Qwen2.5-72B"
+    status, summary, _ = planned(command, gpus=2)
+    assert status == 2 and "68 GiB of Qwen2.5-72B" in summary["error"]  # 72.7e9 weights of 2 bytes, halved
+    assert "--teacher_url" in summary["error"]
+    assert "barely" not in planned(command)[2]
+    assert "barely" in planned(f"gats --env {PARITY} --student {MOE} --tensor_parallel 4")[2]
+
+
 # The command
 
 
@@ -248,7 +257,7 @@ def test_what_a_run_would_refuse_is_refused(planned, weightless, tmp_path, comma
 def test_a_benchmark_need_not_be_on_the_laptop(planned, monkeypatch):
     monkeypatch.setenv("WEBSHOP_DATA", "nowhere")
     status, _, printed = planned("baselines.grpo --student Qwen2.5-7B --env webshop")
-    assert status == 0 and "Some checks cannot be made on this machine" in printed
+    assert status == 0 and "were left out" in printed.splitlines()[-2]  # in the verdict
 
 
 @pytest.mark.parametrize(
@@ -298,7 +307,7 @@ def test_a_run_is_refused_before_its_teacher_trains_and_only_beyond_the_error(st
         gats.train(replace(cfg, vllm_memory=0.7))  # 55.4 GiB: too much only with all of the reserve
     with pytest.raises(TeacherTrainsError):  # turns may stay far shorter than they could be
         gats.train(replace(cfg, gradient_checkpointing=False, micro_batch_tokens=1024, max_context=32768))
-    assert capsys.readouterr().out.count("Warning: by an estimate") == 2
+    assert capsys.readouterr().out.count("Warning: this estimate") == 2
 
 
 # The docs

@@ -32,6 +32,7 @@ _SHARE_OF_PEAK = 0.35
 _BANDWIDTH = 2.6e12  # bytes a second that a GPU reads of its own memory
 _STEP_SECONDS = 0.002  # that vLLM adds to each token of a reply
 _NO_RUN = "starts no `Run`, so there is nothing to plan."
+_CLOSE = 0.95  # a plan that fills more of a GPU than this could be wrong about fitting
 
 
 def run_script(script: str, flags: list[str]) -> None:
@@ -150,7 +151,7 @@ def report(cfg: Settings, machine: Machine) -> dict[str, Any]:
         peak, kept = budget.disk_bytes(stage)
         disk = max(peak, kept + disk)
         if first.shortfalls():
-            errors.append(f"It is trained first, but {budget.refusal(stage, machine, first.shortfalls())}")
+            errors.append(f"The teacher is trained first. {budget.refusal(stage, machine, first.shortfalls())}")
     summary = {name: round(value, 1) for name, value in (summary | {"disk_gib": disk / GIB}).items()}
 
     print(f"A GPU needs {summary['train_gib']} GiB to train and {summary['rollout_gib']} GiB to roll out.", end=" ")
@@ -193,14 +194,15 @@ def main(arguments: list[str] | None = None) -> int:
         require(not {"-h", "--help", "--print_config"} & set(given.flags), "Give that flag to the script itself.")
         cfg = settings_of(given.script, given.flags)
         check_models(cfg, machine)
-        dry_run.check(lambda: run_script(given.script, given.flags))
+        left_out = dry_run.check(lambda: run_script(given.script, given.flags))
         summary = report(cfg, machine)
     except envs.UsageError as error:
         summary["error"] = str(error)
     if summary["error"]:
         print(f"error: {printable(summary['error'])}", file=sys.stderr)
     else:
-        print("It fits.")
+        is_close = max(summary["train_gib"], summary["rollout_gib"]) > _CLOSE * machine.gpu_bytes / GIB
+        print("It barely fits, so rehearse it first." if is_close else "It fits.", printable(left_out))
     print(printable(json.dumps(summary)))
     return 2 if summary["error"] else 0
 

@@ -102,7 +102,7 @@ def _check_memory(cfg: Settings) -> dict[str, Any]:
     if plan.shortfalls(beyond_error=True):
         raise UsageError(budget.refusal(cfg, machine, plan.shortfalls()))
     if plan.shortfalls():
-        ranks.say(f"Warning: by an estimate that may be too high, {budget.refusal(cfg, machine, plan.shortfalls())}")
+        ranks.say(f"Warning: this estimate may be too high. {budget.refusal(cfg, machine, plan.shortfalls())}")
     peaks = [f"{plan.needs[phase].needed / budget.GIB:.0f} GiB" for phase in ("train", "rollout")]
     ranks.say(f"With {budget.as_flags(plan.chosen)}, a GPU needs about {peaks[0]} to train and {peaks[1]} to roll out.")
     return plan.chosen

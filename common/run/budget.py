@@ -422,13 +422,16 @@ def refusal(cfg: Settings, machine: Machine, shortfalls: list[str]) -> str:
         if not estimate(cfg, replace(machine, gpus=gpus)).shortfalls():
             fixes.append(f"{gpus} GPUs")
             break
-    lines = [
-        f"{cfg.student} does not fit this machine, with its {machine.gpus} x {machine.gpu_bytes / GIB:.0f} GiB.",
-        *shortfalls,
-    ]
+    lines = [f"The run of {cfg.student} does not fit {machine.gpus} GPUs of {machine.gpu_bytes / GIB:.0f} GiB."]
+    lines += shortfalls
+    largest, size = max(estimate(cfg, machine).held.items(), key=lambda item: item[1], default=("", 0))
+    if largest.endswith(", frozen"):
+        lines.append(f"Each GPU holds {size / GIB:.0f} GiB of {largest}. A teacher can be on a server: --teacher_url.")
     if not fixes:
-        return "\n".join([*lines, "No flag makes it fit. Take a smaller model, or a --teacher_url for a teacher."])
-    return "\n".join([*lines, "It would fit with any one of these lines:", *(f"  {fix}" for fix in fixes)])
+        return "\n".join([*lines, "No flag makes it fit. Take a smaller model."])
+    if any("--lora_rank" in fix or "--max_context" in fix for fix in fixes):
+        lines.append("Below, --lora_rank and shorter limits change what is learnt.")
+    return "\n".join([*lines, "It would fit with any one of these:", *(f"  {fix}" for fix in fixes)])
 
 
 def smallest_engine(cfg: Settings, machine: Machine) -> int:

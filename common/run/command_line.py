@@ -72,7 +72,9 @@ def parse(
     else:
         if train:
             with redirect_stdout(sys.stderr):
-                dry_run.check(lambda: train(cfg))
+                left_out = dry_run.check(lambda: train(cfg))
+                if left_out:
+                    ranks.say(left_out)
         print(yaml.safe_dump(values, sort_keys=False), end="")
     sys.exit(0)
 

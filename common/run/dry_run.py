@@ -32,8 +32,8 @@ class _Absent:
     __getattr__ = _end
 
 
-def check(script: Callable[[], object]) -> None:
-    """Raise the `UsageError` that the script would. What this machine lacks ends the checks early, which is printed."""
+def check(script: Callable[[], object]) -> str:
+    """Raise the `UsageError` that the script would. Returns why checks were left out, if any were."""
     enter = Run.__enter__
     load_tokenizer = models.load_tokenizer
 
@@ -67,7 +67,8 @@ def check(script: Callable[[], object]) -> None:
         except _End:
             pass
         except NotInstalledError as error:
-            ranks.say(f"Some checks cannot be made on this machine. {str(error).splitlines()[0]}")
+            return f"Checks of the tasks, prompts or teacher were left out: {str(error).splitlines()[0]}"
+    return ""
 
 
 def _load(run: Run) -> tuple[_Absent, _Absent]:
