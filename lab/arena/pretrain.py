@@ -136,8 +136,8 @@ class Transcripts:
             earlier = Habits(wanders=True, forgets=draw.random() < _FORGETS) if is_poor else best
             _, attempt = play(world, earlier, draw.choice([0, 0.3 if is_poor else 0.1]), draw, stage.turns)
             moves = [pi_selection.Move(command, observation) for command, observation, _ in attempt]
-            kind = "action_obs" if stage.skilled and draw.random() < 0.8 else "action"
-            system = pi_selection.ATTEMPT + pi_selection.trajectory(self._env, moves, kind)
+            parts = "action_obs" if stage.skilled and draw.random() < 0.8 else "action"
+            system = pi_selection.ATTEMPT + pi_selection.trajectory(self._env, moves, parts)
             habits.leads = leads_in(attempt)
             habits.forgets &= not any(move.observation.startswith(f"You {task_type}") for move in moves)
 
