@@ -144,7 +144,9 @@ def parse(name, arguments):
     if name == "tools.evaluate":  # a model, and then the flags of a script
         flags = [word for word in arguments[1:] if word != "--memory"]
         return vars(command_line.parse(importlib.import_module(name).Config, {}, flags))
-    if not re.search(r"\b(parse_args|parse_with_env_args|auto_cli)\(", source) or name.startswith("tests."):
+    if name.startswith("tests."):  # importing one of these may replace parts of torch
+        return {}
+    if not re.search(r"\b(parse_args|parse_with_env_args|auto_cli)\(", source):
         assert not arguments, f"{name} has no parser that this test knows."
         return {}
     parser = jsonargparse.ArgumentParser if "auto_cli(" in source else argparse.ArgumentParser

@@ -250,6 +250,7 @@ def test_a_base_teacher_is_trained_once_and_reused(settings, tmp_path, monkeypat
     assert len(lines(Path(settings["out"], "metrics.jsonl"))) == 2
 
 
+@pytest.mark.slow
 def test_an_sft_teacher_is_scored_on_its_own_rollouts(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings |= {"teacher_score": None, "teacher_training": "sft", "teacher_updates": 20, "teacher_lr": 1e-2}
@@ -279,6 +280,7 @@ def test_only_the_gap_schedule_needs_a_score(settings, schedule, tmp_path, monke
     assert not Path("runs").exists()  # no teacher was trained
 
 
+@pytest.mark.slow
 def test_a_teacher_that_is_used_as_it_is_gets_its_score_measured(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"teacher": "tiny-expert", "teacher_updates": 0, "updates": 1, "eval_tasks": 0, "out": "run"}

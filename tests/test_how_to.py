@@ -17,6 +17,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_new_method(tmp_path):
     printed, run = follow(HOW_TO / "new-method.md", tmp_path), tmp_path / "runs" / "skilled"
     skilled, plain = lines(run / "metrics.jsonl"), lines(tmp_path / "runs" / "plain" / "metrics.jsonl")

@@ -290,6 +290,7 @@ def script(tmp_path, monkeypatch):
     return tmp_path / "script.py"
 
 
+@pytest.mark.slow
 def test_arms_are_tuned_in_each_setting_and_published_runs_are_taken_while_they_fit(script, tmp_path, monkeypatch):
     plan, out = tmp_path / "plan.yaml", tmp_path / "out"
     plan.write_text(TUNED)

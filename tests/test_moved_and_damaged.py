@@ -92,6 +92,7 @@ def test_changed_weights_stop_a_resume(method, role):
         train(method, lora_rank=2)
 
 
+@pytest.mark.slow
 def test_a_teacher_is_reused_after_a_move_but_not_after_its_questions_changed(monkeypatch):
     trained = []
 

@@ -129,6 +129,7 @@ def test_bad_input_is_refused_before_a_run_begins(student, tmp_path):
     assert not (tmp_path / "run" / "config.yaml").exists()
 
 
+@pytest.mark.slow
 def test_the_shipped_student_learns_chores_from_the_shipped_teacher(tmp_path):
     opd.train(
         parse(opd.Config, opd.LAPTOP, ["--updates=30", "--eval_every=0", "--eval_samples=1", f"--out={tmp_path}"])

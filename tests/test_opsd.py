@@ -180,6 +180,7 @@ def test_in_bf16_the_average_follows_steps_that_bf16_would_round_away(student, t
     assert relative_error(flat(ema) - start, RATE * (flat(weights[1]) - start)) < 0.01
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(student, tmp_path):
     settings = EMA | {"student": student, "save_every": 2}
     opsd.train(opsd.Config(**settings, out=str(tmp_path / "straight")))
@@ -201,6 +202,7 @@ def test_a_killed_run_resumes_to_the_same_weights(student, tmp_path):
     ],
     ids=["ema", "lora", "live"],
 )
+@pytest.mark.slow
 def test_two_ranks_restore_update_and_save_what_one_does(student, tmp_path, changes):
     settings = EMA | changes | {"student": student, "lr": 1e-3, "out": str(tmp_path / "mixed")}
     opsd.train(opsd.Config(**settings | {"out": str(tmp_path / "straight")}))

@@ -94,6 +94,7 @@ def test_a_group_needs_a_teacher():
         parse(sft.Config, sft.LAPTOP, ["--group_size=4"])
 
 
+@pytest.mark.slow
 def test_the_how_to_warms_the_student_up_and_distillation_goes_on_from_there(tmp_path):
     follow(ROOT / "docs" / "how-to" / "sft-then-distil.md", tmp_path)
     warm, distilled = (result(tmp_path / "runs" / name) for name in ("warm", "distilled"))
