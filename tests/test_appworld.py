@@ -202,7 +202,10 @@ def test_endless_code_is_interrupted_or_else_its_server_ended(monkeypatch):
 
 def test_a_server_that_is_killed_is_not_the_models_failure(env):
     assert env.step("print(1)").valid
-    env._world._program.process.kill()
+    launcher = psutil.Process(env._world._program.process.pid)
+    for process in [launcher, *launcher.children(recursive=True)]:  # these would outlive it long enough to answer
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     with pytest.raises(EndpointError, match="server was killed"):
         env.step(SOLUTION)
 
