@@ -36,6 +36,7 @@ from common.run import Result, Run, _machine, budget, checkpoint, files, parse, 
 from common.run.command_line import errors_as_messages
 from common.settings import Settings, require
 from envs import UsageError, import_file
+from tools.plan import PEAK_FLOPS
 
 _ENDING = 16  # tokens of a prompt that stay at its end, since they ask for the reply
 _real_prompt = Player._prompt
@@ -208,7 +209,8 @@ def report(found: dict[str, Any], peak_tflops: float) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--peak_tflops", type=float, default=989, help="one GPU's, in bf16 (default: an H100 SXM's)")
+    text = "one GPU's, in bf16 (default: an H100 SXM's)"
+    parser.add_argument("--peak_tflops", type=float, default=PEAK_FLOPS / 1e12, help=text)
     parser.add_argument("script", help="a file such as gats.py, or a module such as baselines.opd")
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own")
     given = parser.parse_args(arguments)
