@@ -1,191 +1,219 @@
-# python -m lab.reproduce arena. arena/games.txt names the games, and docs/arena.md gives the reasons.
-title: The arena
-budget: 10000  # environment steps of a run. The teacher's attempts, replayed steps and SFT's expert steps are in it
-every_run: >
-  --env $here/arena/games.py --seed $n --max_env_steps 10000 --updates 1000 --history all --max_new_tokens 6
-  --tasks_per_update 4 --eval_tasks 274 --eval_samples 1 --eval_temperature 0.4 --save_every 0
-  --gradient_checkpointing false --parallel_episodes 256
+# python -m lab.reproduce arena: the comparison in the settings that premises.yaml measures. docs/arena.md explains it.
+#
+# Sparse runs stop at 20 updates, since the teacher's own GRPO run nears its ceiling by update 30.
+# The tuning games are few (29 in sparse), so close trials are chosen by chance.
+# baselines.gated had more tuning than the others: its rule was chosen among 8, in 22 runs on the tuning games.
+title: When does each method help?
+every_run: --seed 70$n --save_every 0 --eval_every 0  # seeds 701 to 708; tuning has 700 and 709
 
-settings:  # the three starts. --eval_every gives about three evaluations after the first
-  early: {label: under-trained, flags: --student tiny-alfworld-early --max_turns 30 --eval_every 6}
-  habits: {label: bad habits, flags: --student tiny-alfworld --max_turns 30 --eval_every 6}
-  cold:
+settings:
+  sparse:  # meets the premises of GATS, OVCSD and the hints. 20 updates of 5 to 8 optimiser steps
+    label: sparse (premises hold)
+    flags: >
+      --env $here/arena/games.py --student tiny-alfworld-reader --max_turns 12
+      --env_args '{"types": ["clean", "heat", "cool"]}' --updates 20 --tasks_per_update 4 --group_size 8
+      --minibatch_turns 48 --eval_tasks 274 --eval_samples 2 --eval_temperature 0.4 --parallel_episodes 256
+    tuning: --env_args.test tuning --eval_samples 6
+  early:  # meets none of the three. 17 updates of 6 to 8 optimiser steps
+    label: under-trained (premises fail)
+    flags: >
+      --env $here/arena/games.py --student tiny-alfworld-early --max_turns 30 --updates 17 --tasks_per_update 4
+      --group_size 8 --minibatch_turns 96 --eval_tasks 274 --eval_samples 1 --eval_temperature 0.4 --parallel_episodes 256
+    tuning: --env_args.test tuning --eval_samples 2
+  habits:  # the same teacher, for a student that can follow it. 17 updates of 6 to 9 optimiser steps
+    label: bad habits
+    flags: >
+      --env $here/arena/games.py --student tiny-alfworld --max_turns 30 --updates 17 --tasks_per_update 4
+      --group_size 8 --minibatch_turns 64 --eval_tasks 274 --eval_samples 1 --eval_temperature 0.4 --parallel_episodes 256
+    tuning: --env_args.test tuning --eval_samples 2
+  cold:  # the same two models in 10 turns, where the teacher is hardly ahead. 20 updates of 6 or 7 optimiser steps
     label: cold
     flags: >
-      --student tiny-alfworld --max_turns 10 --eval_every 12
-      --env_args '{"types": ["clean", "heat", "cool", "pick_two"]}'
+      --env $here/arena/games.py --student tiny-alfworld --max_turns 10
+      --env_args '{"types": ["clean", "heat", "cool", "pick_two"]}' --updates 20 --tasks_per_update 4 --group_size 8
+      --minibatch_turns 48 --eval_tasks 274 --eval_samples 2 --eval_temperature 0.4 --parallel_episodes 256
+    tuning: --env_args.test tuning --eval_samples 4
+  four_tiers:  # trains in world 70$n, and is tested on a stream of all 96 chores of world 80$n
+    label: four tiers (premise holds)
+    flags: >
+      --student tiny-evolver-tiers --stream_tasks 576 --tasks_per_update 4 --eval_samples 1 --eval_wave 12 --env mix
+      --env_args '{"train": {"env": "chores", "env_args": {"world": 70$n, "mistakes": 6}},
+      "test": {"env": "chores", "env_args": {"world": 80$n, "mistakes": 6}, "splits": ["train", "test"]}}'
+    tuning: ""  # worlds 700 and 709
+  three_tiers:
+    label: three tiers (premise fails)
+    flags: >
+      --student tiny-evolver --stream_tasks 576 --tasks_per_update 4 --eval_samples 1 --eval_wave 12 --env mix
+      --env_args '{"train": {"env": "chores", "env_args": {"world": 70$n, "mistakes": 6}},
+      "test": {"env": "chores", "env_args": {"world": 80$n, "mistakes": 6}, "splits": ["train", "test"]}}'
+    tuning: ""
 
-tuning: {flags: --env_args.test tuning --eval_samples 2, seeds: [0]}  # on the games that are set aside
+tuning: {seeds: [0, 9]}
 
-# Every arm's four trials have the same learning rates and minibatches, and two values of a flag of its own.
-# A minibatch of 150 turns gives 2 to 5 optimiser steps an update.
+# Every arm that trains has four trials. The first has its paper's own values for all but the learning rate and the batch.
 arms:
-  grpo:
-    label: GRPO
-    run: baselines.grpo --group_size 8
-    repeats: 5
-    plot: true
-    trials: &penalties
-      - --lr 2e-4 --minibatch_turns 100000 --invalid_penalty 0
-      - --lr 6e-4 --minibatch_turns 100000 --invalid_penalty 0.02
-      - --lr 1e-4 --minibatch_turns 150 --invalid_penalty 0.02
-      - --lr 3e-4 --minibatch_turns 150 --invalid_penalty 0
-  sft:
-    label: SFT on the expert
-    run: baselines.sft --tasks_per_update 40 --lr_schedule constant --score_tasks 1
-    repeats: 5
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000
-      - --lr 6e-4 --minibatch_turns 100000
-      - --lr 1e-4 --minibatch_turns 150
-      - --lr 3e-4 --minibatch_turns 150
-  opd:
-    label: plain distillation
-    run: baselines.opd --group_size 8 --teacher tiny-alfworld-teacher
-    repeats: 5
-    plot: true
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --kl reverse
-      - --lr 6e-4 --minibatch_turns 100000 --kl forward
-      - --lr 1e-4 --minibatch_turns 150 --kl forward
-      - --lr 3e-4 --minibatch_turns 150 --kl reverse
-  gats:
-    label: GATS
-    run: gats --group_size 8 --teacher tiny-alfworld-teacher
-    repeats: 5
-    plot: true
-    settings:  # as the arm teacher_score measures it
-      early: --teacher_score 0.8368
-      habits: --teacher_score 0.8368
-      cold: --teacher_score 0.3281
-    trials: *penalties
-  fixed:
-    label: fixed weight
-    run: gats --group_size 8 --teacher tiny-alfworld-teacher --teacher_updates 0 --schedule fixed
-    repeats: 5
-    trials: *penalties
-  linear:
-    label: linear schedule
-    run: gats --group_size 8 --teacher tiny-alfworld-teacher --teacher_updates 0 --schedule linear
-    repeats: 5
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --schedule_updates 16
-      - --lr 6e-4 --minibatch_turns 100000 --schedule_updates 8
-      - --lr 1e-4 --minibatch_turns 150 --schedule_updates 8
-      - --lr 3e-4 --minibatch_turns 150 --schedule_updates 16
-  sdar:
-    label: SDAR
-    run: baselines.sdar --group_size 8 --skill_check_tasks 0
-    repeats: 5
-    plot: true
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --distill_weight 0.1
-      - --lr 6e-4 --minibatch_turns 100000 --distill_weight 1
-      - --lr 1e-4 --minibatch_turns 150 --distill_weight 1
-      - --lr 3e-4 --minibatch_turns 150 --distill_weight 0.1
-  ovcsd:
-    label: OVCSD
-    run: ovcsd --group_size 8 --skill_check_tasks 0
-    repeats: 5
-    plot: true
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --suffix_weight 0.05
-      - --lr 6e-4 --minibatch_turns 100000 --suffix_weight 0.5
-      - --lr 1e-4 --minibatch_turns 150 --suffix_weight 0.5
-      - --lr 3e-4 --minibatch_turns 150 --suffix_weight 0.05
-  pure:
-    label: hint alone
-    run: pi_selection --group_size 8 --pi action --score_tasks 0
-    repeats: 5
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --live_teacher false
-      - --lr 6e-4 --minibatch_turns 100000 --live_teacher true
-      - --lr 1e-4 --minibatch_turns 150 --live_teacher true
-      - --lr 3e-4 --minibatch_turns 150 --live_teacher false
-  mixed:
-    label: hint and rewards
-    run: pi_selection --group_size 8 --pi action --score_tasks 0
-    repeats: 5
-    plot: true
-    trials:
-      - --lr 2e-4 --minibatch_turns 100000 --grpo_weight 0.9
-      - --lr 6e-4 --minibatch_turns 100000 --grpo_weight 0.99
-      - --lr 1e-4 --minibatch_turns 150 --grpo_weight 0.99
-      - --lr 3e-4 --minibatch_turns 150 --grpo_weight 0.9
+  # The teachers, as in premises.yaml. They evaluate nothing.
+  teacher:
+    run: baselines.grpo --updates 80 --lr 3e-4 --minibatch_turns 150 --eval_tasks 0 --seed 0
+    once: true
+    settings: &sparse {sparse: ""}
+  small_teacher:
+    run: baselines.grpo --updates 80 --lr 3e-4 --minibatch_turns 150 --eval_tasks 0 --seed 0 --student tiny-alfworld-small
+    once: true
+    settings: *sparse
 
-  # Three ways to select among the same candidates, which `scores` makes and scores: up to 3 successes of a task
-  # and as many failures, by the teacher and the start.
+  grpo: &grpo  # equal rollouts of the student: a teacher's, a search's and the hints' steps are free
+    label: GRPO
+    run: baselines.grpo
+    repeats: 8
+    plot: true
+    settings: &alfworld {sparse: "", early: "", habits: "", cold: ""}
+    trials: &rates [--lr 2e-4, --lr 1e-4, --lr 4e-4, --lr 8e-4]
+  grpo_long:  # with them counted: it also gets the teacher's 80 updates
+    <<: *grpo
+    label: GRPO with the teacher's rollouts too
+    run: baselines.grpo --updates 100
+    plot: false
+    settings: *sparse
+  grpo_search:  # the search took 32 to 41% of OVCSD's steps in arena.yaml; the table shows what it takes here
+    <<: *grpo
+    label: GRPO with the search's steps too
+    run: baselines.grpo --updates 32
+    plot: false
+    settings: *sparse
+
+  # GATS. The imitating teacher's score is as lab/arena.yaml measures it.
+  gats: &gats
+    <<: *grpo
+    label: GATS
+    run: gats
+    settings:
+      sparse: --teacher $teacher
+      early: --teacher tiny-alfworld-teacher --teacher_score 0.8368
+      habits: --teacher tiny-alfworld-teacher --teacher_score 0.8368
+      cold: --teacher tiny-alfworld-teacher --teacher_score 0.3281
+  gated: {<<: *gats, label: gated, run: baselines.gated}
+  gats_small: &taught
+    <<: *grpo
+    label: GATS, with the smaller teacher
+    run: gats --teacher $small_teacher
+    plot: false
+    settings: *sparse
+  sod: {<<: *taught, label: SOD, run: gats --teacher $teacher --schedule sod}
+  atod:  # its paper's 80 of 150 updates are 11 of 20
+    <<: *taught
+    label: ATOD
+    run: gats --teacher $teacher --schedule atod --schedule_updates 11
+
+  # OVCSD
+  ovcsd:
+    <<: *grpo
+    label: OVCSD
+    run: ovcsd --skill_check_tasks 0 --tree_every 0
+    settings: {sparse: "", early: ""}
+    trials:
+      - --lr 2e-4 --attempts 4 --max_anchor_depth 10
+      - --lr 4e-4 --attempts 4 --max_anchor_depth 10
+      - --lr 2e-4 --attempts 1 --max_anchor_depth 10
+      - --lr 4e-4 --attempts 4 --max_anchor_depth 2
+  sdar:
+    <<: *taught
+    label: SDAR
+    run: baselines.sdar --skill_check_tasks 0
+    trials:
+      - --lr 2e-4 --distill_weight 0.01
+      - --lr 4e-4 --distill_weight 0.01
+      - --lr 2e-4 --distill_weight 1
+      - --lr 4e-4 --distill_weight 0.1
+
+  # Hints: trajectories with observations, at four weights, each crossed with the four rates.
+  weight_0: &hinted
+    <<: *grpo
+    label: hint alone
+    run: pi_selection --pi action_obs --score_tasks 0 --grpo_weight 0
+    plot: false
+    settings: {sparse: &strong --pool wins --pool_models $teacher --pool_rollouts 4 --pool_size 1}
+  weight_90: {<<: *hinted, label: hint at 0.9, run: pi_selection --pi action_obs --score_tasks 0 --grpo_weight 0.9}
+  weight_99:
+    <<: *hinted
+    label: hint at 0.99
+    run: pi_selection --pi action_obs --score_tasks 0 --grpo_weight 0.99
+    plot: true
+    settings: {sparse: *strong, early: --pi action}  # the under-trained start reads no other kind
+  weight_100: {<<: *taught, label: "no hint, at weight 1", run: pi_selection --grpo_weight 1}
+
+  # The student's own rollouts, which `scores` collects and scores once, are the weak source and the pool to select from.
   scores:
     run: >
-      pi_selection --group_size 8 --pi action --pool mixed --pool_rollouts 3 --pool_size 3 --score_rollouts 4
-      --utility_rollouts 0 --select_top 1 --select contrast --updates 0 --eval_tasks 1 --seed 0
+      pi_selection --pi action_obs --pool mixed --pool_rollouts 32 --pool_size 4 --score_rollouts 16 --score_tasks 88
+      --utility_rollouts 0 --judge lab.arena.judge:judge --select contrast --updates 0 --eval_tasks 0 --seed 0
     once: true
-    settings: &pool_models
-      early: --pool_models tiny-alfworld-teacher,tiny-alfworld-early
-      habits: --pool_models tiny-alfworld-teacher,tiny-alfworld
-      cold: --pool_models tiny-alfworld-teacher,tiny-alfworld
-  contrast: &selected
+    settings: *sparse
+  weak:
+    <<: *taught
+    label: hint alone, from the student's own successes
+    run: pi_selection --pi action_obs --pool wins --pool_rollouts 32 --pool_size 1 --score_tasks 0 --reuse $scores
+  contrast: &selected  # pure distillation, from the top 3
+    <<: *taught
     label: hint by contrast
-    run: >
-      pi_selection --group_size 8 --pi action --pool mixed --pool_rollouts 3 --pool_size 3 --score_rollouts 4
-      --utility_rollouts 0 --select_top 1 --reuse $scores --select contrast
-    repeats: 5
-    settings: *pool_models
+    run: pi_selection --select contrast
     family: selection
+    settings:
+      sparse: >
+        --pi action_obs --pool mixed --pool_rollouts 32 --pool_size 4 --score_rollouts 16 --score_tasks 88
+        --utility_rollouts 0 --judge lab.arena.judge:judge --reuse $scores
+  shift: {<<: *selected, label: hint by shift, run: pi_selection --select shift}
+  random: {<<: *selected, label: hint at random, run: pi_selection --select random}
+
+  # OPD-Evolver: its own selector, every note and the oracle, each trained and untrained.
+  evolver:
+    label: trained, its own selector
+    run: opd_evolver --updates 100
+    repeats: 8
+    settings: &chores {four_tiers: "", three_tiers: ""}
     trials:
-      - --lr 2e-4 --minibatch_turns 100000 --grpo_weight 0
-      - --lr 6e-4 --minibatch_turns 100000 --grpo_weight 0.9
-      - --lr 1e-4 --minibatch_turns 150 --grpo_weight 0.9
-      - --lr 3e-4 --minibatch_turns 150 --grpo_weight 0
-  shift:
-    <<: *selected
-    label: hint by shift
-    run: >
-      pi_selection --group_size 8 --pi action --pool mixed --pool_rollouts 3 --pool_size 3 --score_rollouts 4
-      --utility_rollouts 0 --select_top 1 --reuse $scores --select shift
-  random:
-    <<: *selected
-    label: hint at random
-    run: >
-      pi_selection --group_size 8 --pi action --pool mixed --pool_rollouts 3 --pool_size 3 --score_rollouts 4
-      --utility_rollouts 0 --reuse $scores --select random
-
-  # These only measure: the teacher on the held-out games, and the teacher and the start on the training games.
-  teacher:
-    label: the teacher
-    run: baselines.sft --student tiny-alfworld-teacher --updates 0 --score_tasks 1
-    repeats: 5
-    plot: true
-  teacher_score:
-    run: >
-      baselines.sft --student tiny-alfworld-teacher --updates 0 --score_tasks 190
-      --env_args.test tuning --eval_samples 2 --eval_tasks 1 --seed 0
-  premise:
-    run: >
-      ovcsd --group_size 8 --updates 1 --tasks_per_update 64 --attempts 0 --root_attempts 0 --skill_check_tasks 190
-      --env_args.test tuning --eval_samples 2 --eval_tasks 1 --seed 0
-
-columns:  # of the last evaluation
-  valid/final: valid actions, %
-  tasks/valid_unseen: success in unseen rooms, %
+      - --lr 1e-4 --teacher current
+      - --lr 4e-4 --teacher current
+      - --lr 1e-4 --teacher frozen
+      - --lr 4e-4 --teacher frozen
+  trained_all: &evaluated
+    label: trained, every note
+    run: opd_evolver --updates 0 --select_all true --student $evolver
+    repeats: 8
+    settings: *chores
+  trained_oracle: {<<: *evaluated, label: "trained, the oracle", run: lab.oracle --student $evolver}
+  untrained: {<<: *evaluated, label: "untrained, its own selector", run: opd_evolver --updates 0}
+  untrained_all: {<<: *evaluated, label: "untrained, every note", run: opd_evolver --updates 0 --select_all true}
+  untrained_oracle: {<<: *evaluated, label: "untrained, the oracle", run: lab.oracle}
 
 claims:
-  - {text: Plain distillation beats GRPO, arm: opd, above: grpo, by: 0}
-  - {text: Plain distillation beats SFT, arm: opd, above: sft, by: 0}
   - {text: GATS beats GRPO, arm: gats, above: grpo, by: 0}
-  - {text: GATS beats a fixed weight, arm: gats, above: fixed, by: 0}
-  - {text: GATS beats a linear schedule, arm: gats, above: linear, by: 0}
-  - {text: GATS ends above its teacher, arm: gats, above: teacher, by: 0}
+  - {text: "The same, with the teacher's cost counted", arm: gats, above: grpo_long, by: 0}
+  - {text: GATS with a smaller teacher beats GRPO, arm: gats_small, above: grpo, by: 0}
+  - {text: "The same, with that teacher's cost counted", arm: gats_small, above: grpo_long, by: 0}
+  - {text: GATS beats SOD, arm: gats, above: sod, by: 0}
+  - {text: GATS beats ATOD, arm: gats, above: atod, by: 0}
+  - {text: SOD against GRPO, arm: sod, above: grpo}
+  - {text: ATOD against GRPO, arm: atod, above: grpo}
+  - {text: The gated teacher beats GRPO, arm: gated, above: grpo, by: 5}
+  - {text: "The same, with the teacher's cost counted", arm: gated, above: grpo_long, by: 0}
+  - {text: The gated teacher against GATS, arm: gated, above: gats}
   - {text: OVCSD beats GRPO, arm: ovcsd, above: grpo, by: 0}
+  - {text: "The same, with the search's cost counted", arm: ovcsd, above: grpo_search, by: 0}
   - {text: OVCSD beats SDAR, arm: ovcsd, above: sdar, by: 0}
-  - {text: A hint with rewards beats GRPO, arm: mixed, above: grpo, by: 0}
-  - {text: A hint with rewards beats the hint alone, arm: mixed, above: pure, by: 0}
+  - {text: SDAR against GRPO, arm: sdar, above: grpo}
+  - {text: A hint at 0.99 beats GRPO, arm: weight_99, above: grpo, by: 0}
+  - {text: "The same, with its source's cost counted", arm: weight_99, above: grpo_long, by: 0}
+  - {text: A hint at 0.99 beats the same loss without it, arm: weight_99, above: weight_100, by: 0}
+  - {text: A hint at 0.9 against GRPO, arm: weight_90, above: grpo}
+  - {text: The hint alone against GRPO, arm: weight_0, above: grpo}
+  - {text: The strong source beats the weak one, arm: weight_0, above: weak, by: 0}
   - {text: Contrast selects better than chance, arm: contrast, above: random, by: 0}
   - {text: Contrast selects better than shift, arm: contrast, above: shift, by: 0}
-
-figures:
-  premise.success_without_skills: The start's success on training games, at temperature 1
-  premise.success_with_skills: The same, with skills
-  teacher_score.train_success: The teacher's success there
-  premise.all_fail_share: The start's groups that fail throughout
-  grpo.valid/before: The start's valid actions on held-out games
+  - {text: "Contrast against GRPO, with the scores' cost counted", arm: contrast, above: grpo_long}
+  - {text: The slow loop helps, arm: evolver, above: untrained, by: 5}
+  - {text: The trained agent beats the untrained one with every note, arm: evolver, above: untrained_all, by: 0}
+  - {text: The trained selector beats taking every note, arm: evolver, above: trained_all, by: 0}
+  - {text: What the oracle would add to it, arm: trained_oracle, above: evolver}
+  - {text: What training adds apart from the selector, arm: trained_oracle, above: untrained_oracle}
+  - {text: The premise holds on these worlds, arm: untrained_oracle, above: untrained_all, by: 10}
