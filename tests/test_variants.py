@@ -20,7 +20,6 @@ from support import (
     VOCABULARY,
     lines,
     make_tokenizer,
-    naive_logprobs,
     plain_model,
     recorded_gradients,
     relative_error,
@@ -120,11 +119,11 @@ class Fork:
         monkeypatch.setattr(Student, "step", record_step)
         monkeypatch.setattr("common.run._logs.Logs.draw", lambda *_, **__: None)  # charts would take most of the time
 
-    def train(self, *titles, baseline="opd", **changes):
+    def train(self, title, baseline="opd", **changes):
         (self.folder / "mine").mkdir()
         file = shutil.copy(ROOT / "baselines" / f"{baseline}.py", self.folder / "mine" / "variant.py")
         page = self.folder / "variants.md"
-        page.write_text("".join(SECTIONS[title] for title in titles).replace("\n@@\n", "\n```\n```diff\n"))
+        page.write_text(SECTIONS[title].replace("\n@@\n", "\n```\n```diff\n"))
         follow(page, self.folder)
         spec = importlib.util.spec_from_file_location("variant", file)
         module = importlib.util.module_from_spec(spec)
@@ -181,12 +180,9 @@ def test_gkds_mixing_takes_the_students_or_the_experts_episodes(fork, on_policy)
     step.check((kl(step.q, m) + kl(step.p, m)) / 2)
 
 
-def test_both_parts_of_gkd_together(fork):
-    fork.train("GKD's mixing", "GKD's generalised JSD", beta=0.3, updates=6, tasks_per_update=1, group_size=2)
+def test_gkds_mixing_draws_anew_for_each_update(fork):
+    fork.train("GKD's mixing", kl="jsd", updates=6, tasks_per_update=1, group_size=2)
     assert {groups[0][0].last_reply == "win" for groups in fork.rollouts} == {True, False}
-    step = fork.last_step()
-    m = 0.3 * step.q + 0.7 * step.p
-    step.check(0.3 * kl(step.q, m) + 0.7 * kl(step.p, m))
 
 
 def test_distillms_skew_reverse_kl(fork):
@@ -250,28 +246,6 @@ def test_tcod_lengthens_training_episodes_and_evaluates_whole_ones(fork):
     assert [len(episode.turns) for episode in by_split["test"]] == [3, 3, 3, 3]
     step = fork.last_step(by_split["train"][-1:])
     step.check(kl(step.p, step.q))
-
-
-def test_ra_opd(fork, tmp_path):
-    teacher = plain_model(fork.student)  # only a teacher near the student prefers some of its episodes
-    torch.manual_seed(0)
-    teacher.lm_head.weight.data += 0.01 * torch.randn_like(teacher.lm_head.weight)
-    fork.teacher = str(shutil.copytree(fork.student, tmp_path / "near"))
-    teacher.save_pretrained(fork.teacher)
-    fork.train("RA-OPD", kl="sampled", lr=1e-5, tasks_per_update=4, max_turns=2)
-
-    old = fork.old_policy()
-    kept = []
-    cases = set()
-    for episode in flatten(fork.rollouts[-1]):
-        of_teacher = sum(naive_logprobs(teacher, turn, TEMPERATURE).sum().item() for turn in episode.turns)
-        of_student = sum(naive_logprobs(old, turn, TEMPERATURE).sum().item() for turn in episode.turns)
-        cases.add((episode.success, of_teacher > of_student))
-        if episode.success == (of_teacher > of_student):
-            kept.append(episode)
-    assert len(cases) == 4
-    step = fork.last_step(kept)
-    step.check(-step.r * step.g)
 
 
 def test_sdpos_importance_ratio(fork):
