@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from forks import Job
-from support import PARITY, SMALL, lines
+from support import PARITY, ROOT, SMALL, lines
 
 import gats
 import opd_evolver
@@ -79,6 +79,23 @@ def test_what_replaces_a_forks_own_default_is_printed(capsys):
     assert parse(Config, gats.LAPTOP, ["--student=tiny-alfworld"]).lr == 2e-4
     assert "lr 0.0008 -> 0.0002" in capsys.readouterr().out.partition("tiny-alfworld replaces")[2]
     assert parse(Config, gats.LAPTOP, ["--student=Qwen2.5-7B"]).lr == 5e-5 and "lr" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("student", "env", "parts", "is_foreign"),
+    [
+        ("tiny", "passcode", [], False),
+        ("tiny", "mix", ["chores", "chores"], False),
+        ("tiny-alfworld", ROOT / "lab/arena/games.py", [], False),
+        ("tiny", ROOT / "lab/arena/games.py", [], True),
+        ("tiny", "mix", ["chores", PARITY], True),
+        ("tiny-alfworld", "chores", [], True),
+    ],
+)
+def test_a_tiny_model_is_called_unfit_only_outside_its_own_world(student, env, parts, is_foreign, capsys):
+    env_args = {split: {"env": part} for split, part in zip(["train", "test"], parts, strict=False)}
+    configure(grpo, student=student, env=env, env_args=env_args)
+    assert ("its own world" in capsys.readouterr().out) == is_foreign
 
 
 def test_a_run_as_a_student_brings_its_environment_prompts_and_laptop_values(student):

@@ -17,7 +17,8 @@ from typing import Any
 from common import model_names, models, ranks
 from common.run import files, places
 from common.settings import OF_PROMPTS, Settings
-from envs import UsageError, needs_of
+from envs import UsageError, class_of, needs_of
+from envs._wrapper import Wrapper
 from envs.flags import merged
 from envs.redaction import redact
 
@@ -42,10 +43,10 @@ def for_new_run(kind: type[Settings], laptop: Values, given: Values, changes: Va
     is_other_env = realpath(env).lower() != realpath(values["env"]).lower()
     if is_other_env:
         values |= {"env_args": {}, "max_turns": None, "eval_env": None}  # these were chosen for the default one
-        if student.lower() in model_names.TINY_MODELS and not inherited:
-            ranks.say(f"{student} knows only the phrases of its own world. For English, try --student SmolLM2-135M.")
     if is_other_env or not inherited:
         env_args = merged(values["env_args"] | given["env_args"], changes)
+        if student.lower() in model_names.TINY_MODELS and not inherited and not _is_in(values["env"], env, env_args):
+            ranks.say(f"{student} knows only the phrases of its own world. For English, try --student SmolLM2-135M.")
         _replace(values, _needed_by(env, env_args, values, given), env, given)
     for name in Settings(eval_env=given.get("eval_env")).eval_envs:
         _replace(values, _needed_by(name, {}, values, given), name, given)
@@ -80,6 +81,14 @@ def _brought_by(student: str, paper: Values, laptop: Values) -> dict[str, Values
         sources[student] = {name: stored[name] for name in OF_PROMPTS if name in stored}
         sources[student]["max_context"] = max(stored["max_context"], (paper | sources.get("LAPTOP", {}))["max_context"])
     return sources
+
+
+def _is_in(world: str, env: str, env_args: Values) -> bool:
+    """Whether `env` is the environment `world`, extends it, or wraps nothing else."""
+    kind = class_of(env)
+    if issubclass(kind, Wrapper) and kind is not class_of(world):
+        return all(_is_in(world, part["env"], part.get("env_args") or {}) for part in kind._parts_in(env_args))
+    return issubclass(kind, class_of(world))
 
 
 def _needed_by(env: str, env_args: Values, values: Values, given: Values) -> Values:
