@@ -317,16 +317,16 @@ def test_a_run_says_where_it_runs_and_refuses_a_large_model_beside_an_unusable_g
     assert all(fact in printed for fact in ("CPU", "transformers", "fp32")) and "Warning" not in printed
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     assert "Warning: This machine has a GPU" in start()
-    monkeypatch.setattr(_machine, "count_parameters", lambda _: 7_600_000_000)
+    monkeypatch.setattr(_machine, "_LARGE", 1000)
     with pytest.raises(UsageError, match="Update the NVIDIA driver"):
         start()
 
 
-@pytest.mark.parametrize(("parameters", "chosen", "threads"), [(1e6, False, 1), (1e6, True, 2), (135e6, False, 2)])
-def test_a_tiny_model_gets_one_thread_unless_the_user_has_chosen(student, parameters, chosen, threads, monkeypatch):
+@pytest.mark.parametrize(("limit", "chosen", "threads"), [(1e7, False, 1), (1e7, True, 2), (1000, False, 2)])
+def test_a_tiny_model_gets_one_thread_unless_the_user_has_chosen(student, limit, chosen, threads, monkeypatch):
     if not chosen:
         monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr(_machine, "count_parameters", lambda _: parameters)
+    monkeypatch.setattr(_machine, "_TINY", limit)
     torch.set_num_threads(2)
     try:
         with _machine.checked(Settings(student, updates=0), Path(), 0):

@@ -70,14 +70,14 @@ def checked(cfg: Settings, folder: Path, done: int) -> Iterator[dict[str, Any]]:
 
     A tiny model runs on one thread, unless the user has chosen.
     """
-    parameters = count_parameters(cfg.student)
-    _check_driver(parameters)
-    vllm_sampler.check_tensor_parallel(cfg, budget.shape_of(cfg.student).config, ranks.LOCAL_SIZE)
+    student = budget.shape_of(cfg.student)
+    _check_driver(student.parameters)
+    vllm_sampler.check_tensor_parallel(cfg, student.config, ranks.LOCAL_SIZE)
     chosen = _check_memory(cfg)
     if done < cfg.updates:
         check_disk(folder, budget.disk_bytes(cfg)[0])
     threads = torch.get_num_threads()
-    if parameters < _TINY and "OMP_NUM_THREADS" not in os.environ:
+    if student.parameters < _TINY and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
     on_gpu = ranks.DEVICE.type == "cuda"
     device = torch.cuda.get_device_name(ranks.DEVICE) if on_gpu else f"CPU. Threads a rank: {torch.get_num_threads()}"
@@ -87,10 +87,6 @@ def checked(cfg: Settings, folder: Path, done: int) -> Iterator[dict[str, Any]]:
     finally:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-
-
-def count_parameters(name: str) -> int:
-    return budget.shape_of(name).parameters
 
 
 def _check_memory(cfg: Settings) -> dict[str, Any]:

@@ -67,7 +67,7 @@ class Run(Generic[_Config]):
         self._states: list[Any] = []
         self._weights: dict[str, dict[str, Tensor]] = {}
         self._other_pools: dict[str, Pool] = {}  # of --eval_env, by split
-        self._logged_errors = 0
+        self._earlier_errors = 0  # environment errors before the present update
         self._measures: Measures = {}
         self._teachers: dict[str, str] = {}  # their weights by role, for result.json
         self._last = cfg.updates  # the last update, which comes earlier if --max_env_steps is reached
@@ -249,7 +249,7 @@ class Run(Generic[_Config]):
         """This update's line of metrics. An `event` is marked in the curves."""
         line = {
             "update": self._update,
-            "env_faults": self._player.env_errors - self._logged_errors,
+            "env_faults": self._player.env_errors - self._earlier_errors,
             "event": event,
             "lr": self._student.optimizer.param_groups[0]["lr"],
             **self._student.take_metrics(),
@@ -257,7 +257,6 @@ class Run(Generic[_Config]):
         }
         if self.env.without_reward:
             line |= {"success": None, "reward": None}
-        self._logged_errors = self._player.env_errors
         self._bar.set_postfix(self._logs.add_update(episodes, line, own), refresh=False)
         self._check_budget()
         if self.cfg.max_env_steps and self._logs.env_steps:  # so that the time left is a fair guess
@@ -436,7 +435,7 @@ class Run(Generic[_Config]):
         evaluations = self._logs.evaluations
         if self._update not in evaluations and self._is_due(cfg.eval_every):
             self._logs.add_evaluation(self._update, self._evaluate(self.held_out, stream))
-        self._logged_errors = self._player.env_errors  # an evaluation counts its own
+        self._earlier_errors = self._player.env_errors  # an evaluation counts its own
         if cfg.keep_models != "last":
             export.keep_models(self._student, cfg, self.folder, evaluations, self._update, self.saved_update())
 
