@@ -81,7 +81,7 @@ def sampled_with_transformers():
 def rehearsed():
     script = import_module("baselines.grpo")
     with fake_gpu.device("cuda"):
-        found = rehearse.rehearse(script, script.Config(**SMALL | SHORT, student="dense", max_turns=1))
+        found = rehearse.rehearse(script.train, script.Config(**SMALL | SHORT, student="dense", max_turns=1))
     return rehearse.report(found, 989)
 
 
@@ -133,7 +133,7 @@ def peak(case, layers):
         patch.object(placement, "check_logprobs"),  # it only takes time here
         patch.object(placement, "REPLICATE_UP_TO", 2e9),  # so that a 32B teacher is sharded with few layers too
     ):
-        rehearse.rehearse(script, cfg)
+        rehearse.rehearse(script.train, cfg)
         plan = budget.estimate(cfg, budget.Machine(ranks.SIZE, 79 * budget.GIB))
     return found | {"planned_peak": plan.training_tensors, "planned_held": plan.held_tensors}
 

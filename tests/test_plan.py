@@ -22,7 +22,7 @@ from common import models
 from common.run import Run, _machine, budget, files, folder, main, parse
 from common.run.budget import GIB, Machine
 from envs import UsageError
-from tools import plan
+from tools import evaluate, plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")  # the tests have imported the scripts
 NODE = Machine(8, 79.2 * GIB)
@@ -344,11 +344,11 @@ def test_every_full_scale_command_in_the_docs_fits(tmp_path, monkeypatch):
         for position, (number, machine, script, flags) in enumerate(commands):
             if script == "tools.rehearse":
                 script, *flags = flags[flags[0] == "-m" :]
-            module = __import__(script.removesuffix(".py").replace("/", "."), fromlist=["Config"])
-            if hasattr(module, "LAPTOP"):  # quicker than running the script, since its parser is made once
+            if script == "tools.evaluate":
+                cfg = evaluate.configure(flags[0], flags[1:])
+            else:  # quicker than running the script, since its parser is made once
+                module = __import__(script.removesuffix(".py").replace("/", "."), fromlist=["Config"])
                 cfg = parse(module.Config, module.LAPTOP, flags)
-            else:
-                cfg = plan.settings_of(script, flags)
             cfg = replace(cfg, engine="vllm")
             students.add(cfg.student)
             plan.check_models(cfg, machine)

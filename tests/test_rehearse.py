@@ -22,7 +22,7 @@ from common.sampling import TransformersSampler
 from common.settings import Settings
 from tools import rehearse
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*found in sys.modules")]
 
 
 def found_in(output):
@@ -98,7 +98,7 @@ def test_episodes_are_as_long_as_the_settings_allow(speller, tmp_path, played, m
     monkeypatch.setattr(Student, "backward", noted_backward)
     cfg = grpo.Config(**SMALL | {"max_new_tokens": 8, "group_size": 2} | changes, student=speller)
     cfg.out = str(tmp_path / "run")
-    found = rehearse.rehearse(grpo, cfg)
+    found = rehearse.rehearse(grpo.train, cfg)
 
     (episodes,) = played
     for episode in episodes:
@@ -113,7 +113,7 @@ def test_episodes_are_as_long_as_the_settings_allow(speller, tmp_path, played, m
 def test_a_window_is_filled_only_as_far_as_the_plan_expects(speller, tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "longest_turn", lambda cfg: 300)
     cfg = grpo.Config(**SMALL | {"history": 1, "tasks_per_update": 1}, student=speller, out=str(tmp_path / "run"))
-    assert rehearse.rehearse(grpo, cfg)["longest_turn"] == 300
+    assert rehearse.rehearse(grpo.train, cfg)["longest_turn"] == 300
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_window_is_filled_only_as_far_as_the_plan_expects(speller, tmp_path, m
         ("pi_selection.py", SMALL),
         ("opd_evolver.py", EVOLVES | {"stream_tasks": 7000, "rounds": 2, "max_context": 2048, "maintain_every": 4}),
         ("baselines.opd", SMALL | {"kl": "sampled"}),
-        ("baselines.opsd", SMALL),
+        ("fork.py", SMALL),
         ("baselines.sft", {name: value for name, value in SMALL.items() if name != "group_size"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -131,6 +131,11 @@ def test_a_window_is_filled_only_as_far_as_the_plan_expects(speller, tmp_path, m
 def test_every_method_can_be_rehearsed(speller, tmp_path, capsys, script, settings):
     if script == "baselines.opd":
         settings = settings | {"teacher": make_model(tmp_path / "teacher", tokenizer=make_tokenizer(swap=True))}
+    if script == "fork.py":  # all that it starts is another file's
+        script = str(tmp_path / script)
+        Path(script).write_text(
+            "from baselines import opsd\nfrom common.run import main\nmain(opsd.train, opsd.Config, {})"
+        )
     with meaningful_replies():
         rehearse.main([script, *flags(**settings, student=speller, out=tmp_path / "run")])
     found = found_in(capsys.readouterr().out)
@@ -158,8 +163,9 @@ def test_two_ranks_rehearse_without_training_the_teacher_or_touching_the_folder(
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["absent.py"], "There is no script absent.py"),
-        (["tools.compare"], "has no `train`"),
+        (["absent.py"], "neither a file nor a module"),
+        (["tools.compare"], "nothing to plan or rehearse"),
+        (["tools.evaluate", "tiny", "--env=chores"], "does not start with `main"),
         (["gats.py", "--updates", "0"], "trains nothing"),
         (["--peak_tflops", "0", "gats.py"], "must be above 0"),
     ],

@@ -7,16 +7,15 @@ The status is 0 if it would, and 2 if not. The last line is JSON. docs/plan.md h
 
 import argparse
 import importlib.util
-import io
 import json
 import math
 import re
 import runpy
 import sys
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
 import envs
@@ -31,7 +30,7 @@ PEAK_FLOPS = 989e12  # dense bf16
 _SHARE_OF_PEAK = 0.35
 _BANDWIDTH = 2.6e12  # bytes a second that a GPU reads of its own memory
 _STEP_SECONDS = 0.002  # that vLLM adds to each token of a reply
-_NO_RUN = "starts no `Run`, so there is nothing to plan."
+_NO_RUN = "starts no `Run`, so there is nothing to plan or rehearse."
 _CLOSE = 0.95  # a plan that fills more of a GPU than this could be wrong about fitting
 
 
@@ -54,23 +53,20 @@ def run_script(script: str, flags: list[str]) -> None:
             runpy.run_path(script, run_name="__main__")
 
 
-class _Found(BaseException):
-    """Carries the settings out of a script."""
+def check(script: str, flags: list[str], machine: Machine) -> tuple[Settings, str]:
+    """The settings that the script gives its `Run`, as they are on a GPU with vLLM, and why checks were left out."""
+    found = []
+    real_init = Run.__init__
 
+    def init(run: Run, cfg: Settings, *more: Any, **options: Any) -> None:
+        found.append(replace(cfg, engine="vllm") if cfg.engine == "auto" else cfg)
+        check_models(found[-1], machine)
+        real_init(run, cfg, *more, **options)
 
-def settings_of(script: str, flags: list[str]) -> Settings:
-    """Those that the script gives its `Run`, as they are on a GPU with vLLM."""
-
-    def stop(run: Run, cfg: Settings, *_: object, **__: object) -> NoReturn:
-        raise _Found(cfg)
-
-    try:
-        with patch.object(Run, "__init__", stop), redirect_stdout(io.StringIO()):  # the dry run prints it again
-            run_script(script, flags)
-    except _Found as found:
-        cfg = found.args[0]
-        return replace(cfg, engine="vllm") if cfg.engine == "auto" else cfg
-    raise envs.UsageError(f"{script} {_NO_RUN}")
+    with patch.object(Run, "__init__", init):
+        left_out = dry_run.check(lambda: run_script(script, flags))
+    require(found, left_out or f"{script} {_NO_RUN}")
+    return found[0], left_out
 
 
 def check_models(cfg: Settings, machine: Machine) -> None:
@@ -192,9 +188,7 @@ def main(arguments: list[str] | None = None) -> int:
         machine = Machine(given.gpus, 0.99 * given.gpu_memory * GIB, given.gpus_per_node, given.host_memory * GIB)
         require(given.gpus % machine.local_gpus == 0, "--gpus must fill whole nodes. Give the right --gpus_per_node.")
         require(not {"-h", "--help", "--print_config"} & set(given.flags), "Give that flag to the script itself.")
-        cfg = settings_of(given.script, given.flags)
-        check_models(cfg, machine)
-        left_out = dry_run.check(lambda: run_script(given.script, given.flags))
+        cfg, left_out = check(given.script, given.flags, machine)
         summary = report(cfg, machine)
     except envs.UsageError as error:
         summary["error"] = str(error)

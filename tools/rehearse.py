@@ -9,13 +9,12 @@ loaded and exported, in a folder beside --out that is removed afterwards. The la
 """
 
 import argparse
-import importlib
 import io
 import json
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partialmethod
@@ -32,13 +31,13 @@ from common.episodes import Episode, Turn, shared_length, turns_of
 from common.packing import split_minibatches
 from common.policy import Student
 from common.rollouts import Player
-from common.run import Result, Run, _machine, budget, checkpoint, files, parse, stage
-from common.run.command_line import errors_as_messages
+from common.run import Result, Run, _machine, budget, checkpoint, command_line, files, parse, stage
 from common.settings import Settings, require
-from envs import UsageError, import_file
-from tools.plan import PEAK_FLOPS
+from envs import UsageError
+from tools.plan import PEAK_FLOPS, run_script
 
 _ENDING = 16  # tokens of a prompt that stay at its end, since they ask for the reply
+_real_init = Run.__init__
 _real_prompt = Player._prompt
 _real_episode = Player._episode
 
@@ -107,7 +106,7 @@ def needed_flops(cfg: Settings, turns: list[Turn]) -> float:
 # The rehearsal
 
 
-def rehearse(script: Any, cfg: Settings) -> dict[str, Any]:
+def rehearse(train: Callable[[Any], object], cfg: Settings) -> dict[str, Any]:
     """What the update logged, and what else was measured. All ranks must call it."""
     require(cfg.updates, "This command trains nothing, so there is nothing to rehearse.")
     found: dict[str, Any] = {}
@@ -170,10 +169,10 @@ def rehearse(script: Any, cfg: Settings) -> dict[str, Any]:
     with ExitStack() as stack:
         if ranks.RANK == 0:
             stack.callback(shutil.rmtree, out, ignore_errors=True)
-        stack.enter_context(patch.multiple(Run, updates=one_update, finish=finish))
+        stack.enter_context(patch.multiple(Run, __init__=_real_init, updates=one_update, finish=finish))
         stack.enter_context(patch.object(checkpoint, "save", timed("save")(checkpoint.save)))
         stack.enter_context(patch.object(stage, "_train", refuse_stage))
-        script.train(shortened(cfg, out))
+        train(shortened(cfg, out))
     return {name.removeprefix("perf/"): value for name, value in found.items()}
 
 
@@ -214,23 +213,22 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("script", help="a file such as gats.py, or a module such as baselines.opd")
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own")
     given = parser.parse_args(arguments)
-    with errors_as_messages():
+    problem = f"{given.script} does not start with `main(train, Config, LAPTOP)`, as baselines/grpo.py does."
+    found: dict[str, Any] = {}
+
+    def in_place_of_main(train: Callable[[Any], object], kind: type[Settings], laptop: dict[str, Any]) -> None:
+        found.update(rehearse(train, parse(kind, laptop)))
+
+    with (
+        command_line.errors_as_messages(),
+        patch.object(command_line, "main", in_place_of_main),
+        patch.object(Run, "__init__", side_effect=UsageError(problem)),  # outside `rehearse`, it would be the real job
+    ):
         require(0 < given.peak_tflops < 1e9, f"--peak_tflops must be above 0, not {given.peak_tflops}.")
-        script = _script(given.script)
-        found = rehearse(script, parse(script.Config, script.LAPTOP, given.flags))
-        if ranks.RANK == 0:
-            print(report(found, given.peak_tflops))
-
-
-def _script(name: str) -> Any:
-    try:
-        script = import_file(Path(name)) if Path(name).is_file() else importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        require(not name.startswith(str(error.name)), f"There is no script {name}. Give a file or a module.")
-        raise
-    is_method = all(hasattr(script, part) for part in ("train", "Config", "LAPTOP"))
-    require(is_method, f"{name} has no `train`, `Config` and `LAPTOP`, as baselines/grpo.py has.")
-    return script
+        run_script(given.script, given.flags)
+        require(found, problem)
+    if ranks.RANK == 0:
+        print(report(found, given.peak_tflops))
 
 
 if __name__ == "__main__":
