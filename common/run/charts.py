@@ -25,7 +25,7 @@ STANDARD = (
 )
 _MOST_POINTS, _MOST_CURVES, _MOST_EVENTS, _MOST_CHARTS = 250, 12, 12, 45
 # Okabe and Ito's colours, which the colour-blind can tell apart. The report replaces some on a dark page.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#1b1f24")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#1b1f24")
 _SOFT, _GRID = "#565f69", "#d8dde3"
 _STYLE = {
     "svg.fonttype": "none",
@@ -126,7 +126,7 @@ class Curves:
         labels = []
         curves = [(i, name, points) for i, (name, points) in enumerate(chart.curves.items()) if points]
         for i, name, points in curves[:_MOST_CURVES]:
-            handles.append(_plot(axes, points, _COLOURS[i % 6], "--" if i >= 6 else "-"))
+            handles.append(_plot(axes, points, COLOURS[i % 6], "--" if i >= 6 else "-"))
             labels.append(name if len(points) <= _MOST_POINTS else f"{name}, mean and range")
         for line in self._events[:_MOST_EVENTS]:
             mark = axes.axvline(line["update"], color=_SOFT, linestyle="--", linewidth=1.2)
