@@ -88,6 +88,7 @@ class Policy:
     def predict_instead(self, batch: Batch, others: Mapping[Turn, Turn]) -> Prediction:
         """`predict` without gradients, for the same replies after other prompts: those of `others[turn]`."""
         turns = [others[turn] for turn in batch.turns]
+        self._require_room(turns)
         hidden: dict[Turn, Tensor] = {}
         for part in pack_here(turns, self._cfg.batch_tokens, self.packs_trees):
             prediction = self.predict(part)
@@ -108,6 +109,8 @@ class Policy:
         """
         seen = self.view(episodes, hints)
         turns = list(seen.values())
+        if hints:
+            self._require_room(turns)
         own: dict[Turn, Tensor] = {}
         for batch in self.batches(turns):
             own |= batch.by_turn(self.logprobs(batch).cpu())
@@ -115,18 +118,15 @@ class Policy:
         return {turn: logprobs[seen[turn]] for turn in seen}
 
     def view(self, episodes: list[Episode], hints: list[str] | None = None) -> dict[Turn, Turn]:
-        """Each of the student's turns as this model reads it: the same reply, after a prompt with the hint."""
+        """Each of the student's turns as this model reads it: the same reply, after a prompt with the hint.
+
+        A turn may then be too long to be scored, so a caller can use this to find those that it must leave out.
+        """
         if hints is None:
             return {turn: turn for turn in turns_of(episodes)}
         if self.retell is None:
             raise TypeError("Only a model from `run.load`, `run.load_teacher` or `run.reference` can read hints.")
         hinted = turns_of([self.retell(episode, hint) for episode, hint in zip(episodes, hints, strict=True)])
-        longest = max((len(turn.prompt) + len(turn.reply) for turn in hinted), default=0)
-        require(
-            longest <= self._positions,
-            f"With its hint, a turn has {longest} tokens, but {self.model.name_or_path} has {self._positions} "
-            "positions. Shorten the hints, or lower --max_context.",
-        )
         return dict(zip(turns_of(episodes), hinted, strict=True))
 
     def batches(self, turns: list[Turn], episodes: list[Episode] | None = None) -> list[Batch]:
@@ -157,6 +157,14 @@ class Policy:
         del self.model, self.body
         gc.collect()  # FSDP's hooks form reference cycles
         torch.cuda.empty_cache()
+
+    def _require_room(self, turns: list[Turn]) -> None:
+        longest = max((len(turn.prompt) + len(turn.reply) for turn in turns), default=0)
+        require(
+            longest <= self._positions,
+            f"With any hint, a turn has {longest} tokens, but {self.model.name_or_path} has {self._positions} "
+            "positions. Shorten the hints, or lower --max_context.",
+        )
 
     def _prepare(self) -> None:
         """Change the model before it is placed on the device."""

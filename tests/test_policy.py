@@ -215,9 +215,13 @@ def test_a_hint_may_not_push_a_turn_past_the_models_positions(student):
 
     policy = Policy(student, Settings(), retell)
     episodes = [Episode("", turns=[Turn([1], [2], [])])]
-    assert list(policy.view(episodes, ["x" * 4094])) == episodes[0].turns
+    too_long = policy.view(episodes, ["x" * 4095])  # a method looks at this, to leave the episode out
     with pytest.raises(UsageError, match=r"a turn has 4097 tokens, but .* has 4096 positions"):
         policy.score(episodes, ["x" * 4095])
+    with pytest.raises(UsageError, match="a turn has 4097 tokens"):
+        policy.predict_instead(policy.batches(turns_of(episodes))[0], too_long)
+    policy._positions = 5
+    assert list(policy.score(episodes, ["xxx"])) == episodes[0].turns
 
 
 def test_two_gradients_of_one_forward_pass_and_then_the_head_is_freed(student, teacher):
