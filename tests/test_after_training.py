@@ -210,6 +210,9 @@ def test_a_fork_is_evaluated_with_its_own_agent(evolver):
     script.write_text(script.read_text().replace("def evaluation_agent", "def other"))
     with pytest.raises(UsageError, match="does not say how to make it"):
         evaluated(fork)
+    Path(fork, "result.json").unlink()  # an unfinished run's model is not evaluated without its memory either
+    with pytest.raises(UsageError, match="does not say how to make it"):
+        evaluated(Path(fork, "model"))
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from common.episodes import Episode
 from common.rollouts import Player
 from common.run import saved
 from common.settings import Settings
-from envs import Step, UsageError
+from envs import Step
 from envs.pool import EnvError
 from tools import evaluate
 
@@ -50,11 +50,9 @@ def episodes(player: Player, student: str, memory: str | None, say: Callable[[st
     """A function that plays a task. With `memory`, OPD-Evolver selects notes before it, and writes some after it."""
     numbers = count()
     temperature = player.cfg.eval_temperature
-    if not memory:
-        return lambda task: player.play_each([task], next(numbers), temperature)[0]
-    script = evaluate.script_with_memory(student)  # opd_evolver.py, or the run's fork of it
+    script = evaluate.script_with_memory(student, memory) if memory else None  # opd_evolver.py, or the run's fork
     if not script:
-        raise UsageError(f"--memory is for a run of opd_evolver.py, and {student} is none.")
+        return lambda task: player.play_each([task], next(numbers), temperature)[0]
     agent = evaluate.agent_config(script, student, player.cfg, memory)
     bank = script.load_memory(agent)
     say(f"The memory has {len(bank.records)} notes. The model selects among those found, then acts, then writes notes.")

@@ -61,8 +61,7 @@ def configure(model: str, flags: list[str]) -> Config:
 
 def evaluate(cfg: Config, model: str) -> dict[str, Any]:
     """Returns the content of result.json, and its `folder`."""
-    script = script_with_memory(model)
-    require(script or not cfg.memory, f"--memory is for a run of opd_evolver.py, and {model} is none.")
+    script = script_with_memory(model, cfg.memory)
     with Run(cfg, __file__, needs_reward=False) as run:
         agent = agent_config(script, model, run.cfg, cfg.memory) if script else None
         if not _was_trained_on(model, run.cfg.env):  # so a table that names no splits is evaluated whole
@@ -83,8 +82,10 @@ def _was_trained_on(model: str, env: str) -> bool:
     return own.name == Path(env).name
 
 
-def script_with_memory(model: str) -> ModuleType | None:
+def script_with_memory(model: str, memory: str | None) -> ModuleType | None:
     """The script that made `model`, if its agent has a memory. A fork is imported from the run's copy of it."""
+    takes_memory = "eval_from_memory" in places.settings_of(model)
+    require(takes_memory or not memory, f"--memory is for a run of opd_evolver.py, and {model} is none.")
     run = places.run_of(model)
     if not run:
         return None
@@ -97,7 +98,7 @@ def script_with_memory(model: str) -> ModuleType | None:
         return import_file(run / "script.py")
     finished = folder.read_result(run) if (run / "result.json").is_file() else {}
     require(
-        "final_no_memory" not in finished,
+        not takes_memory and "final_no_memory" not in finished,
         f"The agent of {run} has a memory, but {run / 'script.py'} does not say how to make it. "
         "Give that file a function `evaluation_agent`, as opd_evolver.py has.",
     )
@@ -107,12 +108,10 @@ def script_with_memory(model: str) -> ModuleType | None:
 def agent_config(script: ModuleType, model: str, cfg: Settings, memory: str | None) -> Any:
     """The run's settings, with the shared ones of `cfg`. `memory` is a file to start from, or `trained`."""
     changes = {field.name: getattr(cfg, field.name) for field in fields(Settings)}
-    stored = places.settings_of(model)
     if memory:
-        require("eval_from_memory" in stored, f"--memory is for a run of opd_evolver.py, and {model} is none.")
         if memory == "trained":
             trained = Path(str(places.run_of(model)), "memory.jsonl")
-            memory = str(trained) if trained.is_file() else stored["memory"]
+            memory = str(trained) if trained.is_file() else places.settings_of(model)["memory"]
             require(memory, f"{trained} is missing.")
         changes |= {"memory": memory, "eval_from_memory": True}
     return saved.config(script.Config, model, **changes)

@@ -144,7 +144,6 @@ def _by_model(given: argparse.Namespace, settings: Record) -> None:
     with saved.player(cfg) as player:
         _watch.show_calls(player, _say, _show)
         episode_of = _watch.episodes(player, given.student, given.memory, _say)
-        withhold_key(places.settings_of(given.student), named=given.env_args)  # the memory's settings were read too
 
         def play(task: str) -> str:
             episode = episode_of(task)
