@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENV_ARGS = {"reasoning": False, "admissible": False}
-GROUP_SIZE, NEW_TOKENS, LR = 8, 16, 1e-6
+LR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Case:
     turns: int
     history: int | Literal["all"] = "all"
     distill: bool = False
-    group_size: int = GROUP_SIZE
-    new_tokens: int = NEW_TOKENS
+    group_size: int = 8
+    new_tokens: int = 16
     may_stop: bool = True  # false: every reply has `new_tokens`, so that both sides do equal work
 
 

@@ -12,24 +12,23 @@ from common.episodes import Episode, flatten, turns_of
 from common.policy import Policy, Student
 from common.rollouts import Player
 from common.run import Run
-from common.sampling import TransformersSampler
 
 
 def _work(episodes: list[Episode]) -> dict[str, Any]:
-    turns = turns_of(episodes)
     return {
         "first_prompts": sorted(episode.turns[0].prompt for episode in episodes),
-        "turns": len(turns),
-        "reply_tokens": sum(len(turn.reply) for turn in turns),
+        "reply_tokens": sum(len(turn.reply) for turn in turns_of(episodes)),
     }
 
 
 def _main(job: cases.Job, out: str) -> None:
     case, episodes = cases.CASES[job.case], list[Episode]()
-    roll_out, updates, make_sampler = Player.play, Run.updates, TransformersSampler.__init__
+    roll_out, updates = Player.play, Run.updates
 
-    def roll_out_and_reward(*arguments: Any, **options: Any) -> list[list[Episode]]:
-        groups = roll_out(*arguments, **options)
+    def roll_out_and_reward(player: Player, *arguments: Any, **options: Any) -> list[list[Episode]]:
+        if not case.may_stop:
+            player.sampler.stop_ids = []
+        groups = roll_out(player, *arguments, **options)
         episodes[:] = flatten(groups)
         for member, episode in enumerate(episodes):
             episode.success = bool(cases.reward(member))
@@ -41,11 +40,7 @@ def _main(job: cases.Job, out: str) -> None:
             yield update
             _CLOCK.stop(lambda: _work(episodes))
 
-    def make_sampler_with_stop_ids(sampler: TransformersSampler, cfg: Any, vocabulary: int, ids: list[int]) -> None:
-        make_sampler(sampler, cfg, vocabulary, ids if case.may_stop else [])
-
     for owner, name, stand_in in [
-        (TransformersSampler, "__init__", make_sampler_with_stop_ids),
         (Run, "show", lambda *_: None),  # it scores one episode for the report, now and then
         (Player, "play", roll_out_and_reward),
         (Run, "updates", timed_updates),

@@ -73,13 +73,7 @@ def main(seed: int = 0) -> None:
     print("|---|" + "--:|" * len(_LAYOUTS))
 
     minibatches = [turns_of(part) for part in split_minibatches(episodes, _CFG.minibatch_turns)]
-    _report("training", minibatches)
-    _report("the teacher's `score`", [turns])
-    every_other_task = list(dict.fromkeys(episode.task for episode in episodes))[::2]
-    kept = set(turns_of([episode for episode in episodes if episode.task in every_other_task]))
-    _report(
-        "training, with every other group skipped", [[turn for turn in part if turn in kept] for part in minibatches]
-    )
+    _report("the defaults", minibatches)
     _report("`--packing rows`", minibatches, tree=False)
 
     episodes = one_update("all", seed)

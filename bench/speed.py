@@ -5,7 +5,6 @@ import os
 import random
 import subprocess
 import sys
-import timeit
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -37,16 +36,6 @@ _ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "TQDM_DISABLE": "1",
 }
-
-
-def _faster_precision() -> Literal["bf16", "fp32"]:
-    """A CPU without instructions for bf16 is many times slower in it."""
-
-    def seconds(matrix: torch.Tensor) -> float:
-        return min(timeit.repeat(lambda: matrix @ matrix.T, number=1, repeat=4))
-
-    matrix = torch.randn(512, 512)
-    return "bf16" if seconds(matrix.bfloat16()) < seconds(matrix) else "fp32"
 
 
 def _job(name: str, precision: Literal["bf16", "fp32"], updates: int) -> cases.Job:
@@ -125,7 +114,7 @@ def _main(
     trl_python: str,
     only: str | None = None,
     updates: Literal[1, 2, 3, 4, 5] = 3,
-    precision: Literal["bf16", "fp32"] | None = None,
+    precision: Literal["bf16", "fp32"] = "fp32",
 ) -> None:
     """Time whole updates against TRL's.
 
@@ -133,11 +122,10 @@ def _main(
         trl_python: the interpreter of an environment that has TRL
         only: one case, instead of all
         updates: how many are timed, after one to warm up
-        precision: by default, the one in which this CPU multiplies faster
+        precision: bf16 is faster on a CPU that has instructions for it, and otherwise many times slower
     """
     if only and only not in cases.CASES:
         raise UsageError(f"--only must be one of {', '.join(cases.CASES)}.")
-    precision = precision or _faster_precision()
     print(f"{cases.STUDENT}, {precision}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     os.environ.update(_ENVIRONMENT)  # for all processes that are timed
     ratios = {}
