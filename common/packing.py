@@ -9,7 +9,7 @@ import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -91,19 +91,17 @@ def pack(
     collective under FSDP. `episode_mean` divides by `normaliser` (default: the number of episodes).
     The turns in `skip` are left out, but every mean still counts them, as zeros.
     """
-    lengths = {turn: len(turn.reply) for turn in turns_of(episodes)}
     weights: dict[Turn, float] = {}
     nonempty = [episode for episode in episodes if episode.turns]
     for episode in nonempty:
-        tokens = sum(lengths[turn] for turn in episode.turns)
+        tokens = sum(len(turn.reply) for turn in episode.turns)
         weights |= dict.fromkeys(episode.turns, 1 / (tokens * (normaliser or len(nonempty))))
 
     rows, shape = rows_of([turn for turn in turns_of(episodes) if turn not in skip], tree)
-    total_tokens = max(sum(lengths.values()), 1)
+    total_tokens = max(sum(len(turn.reply) for turn in weights), 1)
     batches = []
     for packs in balancing.rounds(shape, max_tokens, ranks.SIZE):
-        batch = _batch([rows[number] for number in packs[ranks.RANK]], tree, weights, total_tokens)
-        batches.append(replace(batch, episodes=episodes))
+        batches.append(_batch([rows[number] for number in packs[ranks.RANK]], tree, weights, total_tokens))
     return batches
 
 

@@ -34,6 +34,7 @@ class Policy:
     """A model that scores replies. By itself it is frozen: a teacher or a reference."""
 
     gives: Literal["all", "top_k", "sampled"] = "all"  # the tokens of a distribution whose probabilities it tells
+    packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
     swap: Tensor | None = None  # all its ids, with its end of a reply and the student's exchanged, if they differ
 
     def __init__(self, name: str, cfg: Settings, retell: Callable[[Episode, str], Episode] | None = None) -> None:
@@ -48,7 +49,6 @@ class Policy:
         self.model = models.map_model(name)
         self._prepare()
         self.body = placement.Body(self.model, models.compute_dtype(cfg), cfg.sharding)
-        self.packs_trees = False  # whether turns that share a prefix compute it once. Otherwise they are padded rows
         placement.check_logprobs(name, self, cfg)
         self._choose_packing(name)
         self.body.show_shards()
@@ -135,7 +135,7 @@ class Policy:
         A teacher that reads them in its own way needs the `episodes` that they are from.
         """
         batches = pack([Episode("", turns=turns)], self._cfg.batch_tokens, self.packs_trees) if turns else []
-        return [replace(batch, episodes=episodes or batch.episodes) for batch in batches]
+        return [replace(batch, episodes=episodes or [Episode("", turns=turns)]) for batch in batches]
 
     @torch.no_grad()
     @costs.phase("scoring")

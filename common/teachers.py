@@ -97,7 +97,6 @@ class Teacher(Policy):
         self._by_type = by_type
         self._readers = list(dict.fromkeys(by_type.values()))
         self._without_hint: MutableMapping[Turn, _Reading] = WeakKeyDictionary()
-        self.packs_trees = False
         self.vocabulary = models.vocabulary_size(player.cfg.student, player.chat.tokenizer)
         given = {reader.scorer.gives if reader.has_same_ids else "sampled" for reader in self._readers}
         self.gives = "sampled" if "sampled" in given else "top_k" if "top_k" in given else "all"
@@ -348,11 +347,11 @@ def by_chunks(cuts: list[tuple[int, int]], student: Tensor, teacher: Tensor) -> 
 
 @torch.no_grad()
 def agreement(
-    student: Policy, teacher: Policy | None, episodes: list[Episode], hints: list[str] | None = None, k: int = 16
+    student: Policy, teacher: Policy | None, episodes: list[Episode], hints: list[str] | None = None
 ) -> dict[str, Any]:
     """For `run.log`: means over the tokens of every 8th episode. It is empty if the teacher has no distributions.
 
-    `top_k_overlap` is the share of the teacher's k likeliest tokens that are also among the student's.
+    `top_k_overlap` is the share of the teacher's 16 likeliest tokens that are also among the student's.
     `entropy_gap` is the teacher's entropy less the student's, in nats.
     """
     sample = episodes[::8]
@@ -360,7 +359,7 @@ def agreement(
         return {}
     seen = teacher.view(sample, hints and hints[::8])
     served = [reading.reader.scorer for reading in seen.values() if isinstance(reading, _Reading)]
-    k = min([k, student.vocabulary, *(scorer.k for scorer in served if isinstance(scorer, Server))])
+    k = min([16, student.vocabulary, *(scorer.k for scorer in served if isinstance(scorer, Server))])
 
     def compare(log_teacher: Tensor, log_student: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         likeliest = log_teacher.topk(k).indices  # (tokens, k)
