@@ -15,7 +15,7 @@ from textwrap import fill, shorten
 
 import numpy as np
 
-from common.run.charts import Points, plain_text
+from common.run.charts import COLOURS, Points, plain_text
 from common.run.files import (
     FREE_SETTINGS,
     Record,
@@ -36,9 +36,8 @@ _HOW = FREE_SETTINGS | {"engine", "reuse", "writer_url", "judge_url", "answer_ti
 _HOW |= {"keep_models", "best_split"}
 _AXES = {"update": "updates", "env_steps": "environment steps", "seconds": "seconds"}
 _LEFT_OUT = "episodes left out for environment errors"
-# Okabe and Ito's colours, which the colour-blind can tell apart. The dashes tell curves apart in grey print.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
+# These tell curves apart in grey print. Five of them and six colours make thirty pairs.
+_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (9, 2)))
 # Publishers reject matplotlib's default Type 3 fonts.
 _STYLE = {"pdf.fonttype": 42, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
@@ -214,7 +213,7 @@ def _draw(curves: list[tuple[str, list[Points]]], measure: str, axis: str, path:
             group = [[(0, float(read_at(points, places)[0]))] for points in group]
             places.append(max(points[-1][0] for _, other in curves for points in other) or 1)
         values = [read_at(points, places) for points in group]
-        style = {"color": _COLOURS[i % len(_COLOURS)], "linestyle": _DASHES[i % len(_DASHES)]}
+        style = {"color": COLOURS[i % len(COLOURS)], "linestyle": _DASHES[i % len(_DASHES)]}
         draw_mean(axes, places, values, band=True, label=label, **style)
     axes.set(xlabel=_AXES[axis], ylabel=printable(measure), xmargin=0)
     axes.locator_params("x", integer=True, nbins=6, steps=[1, 2, 5, 10])
