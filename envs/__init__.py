@@ -17,7 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from envs._directory import Directory
-from envs.tools import MALFORMED, calls_in, schemas_of
+from envs.redaction import redact
+from envs.tools import MALFORMED, as_schemas, calls_in
 
 DEFAULT_ENV = "alfworld"
 Message = dict[str, Any]  # as `apply_chat_template` takes it: `role`, `content`, and perhaps `tool_calls`
@@ -30,6 +31,7 @@ _FOLDERS = {
 }
 _BUILT_IN = {name: f"{folder}.{name}" for folder, names in _FOLDERS.items() for name in names.split()}
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
+_CHECKED_TYPES = {bool: "true or false", str | None: "a text"}  # of a shipped environment's arguments
 _IMPORTED: dict[Path, tuple[ModuleType, str | None]] = {}  # users' files, and the directory that each changed to
 _DEFINED: dict[str, type["Env"]] = {}  # by `name_of`
 _ACTION = r"<action>(?P<action>(?:(?!<action>).)*?)</action>"
@@ -129,7 +131,7 @@ class Env(ABC):
         calls become a line of JSON each, and `step` gets them one at a time. It never gets a malformed one.
         """
         text = after_reasoning(reply)
-        schemas = schemas_of(self)
+        schemas = as_schemas(self.tools)
         calls = calls_in(text, schemas) if schemas else []
         if calls is None:
             return MALFORMED
@@ -257,8 +259,11 @@ def needs_of(name: str, env_args: dict[str, Any]) -> tuple[int, bool]:
 
 def upgraded_args(name: str, env_args: dict[str, Any]) -> dict[str, Any]:
     """The `env_args` of a run that recorded no `revision`, with the defaults that have changed since written out."""
-    is_shipped = name.lower() in _BUILT_IN or is_table(name)
-    return class_of(name).upgrade_args(env_args) if is_shipped else env_args
+    return class_of(name).upgrade_args(env_args) if _is_shipped(name) else env_args
+
+
+def _is_shipped(name: str) -> bool:
+    return name.lower() in _BUILT_IN or is_table(name)
 
 
 def class_of(name: str) -> type[Env]:
@@ -314,11 +319,16 @@ def make(name: str, env_args: dict[str, Any] | None = None) -> Env:
 
 def _construct(name: str, env_args: dict[str, Any]) -> Env:
     kind = partial(_find(name), name) if is_table(name) else partial(_find(name))  # type: ignore[call-arg]
+    signature = inspect.signature(kind)
     try:
-        inspect.signature(kind).bind(**env_args)
+        given = signature.bind(**env_args).arguments
     except TypeError as error:
-        accepted = ", ".join(inspect.signature(kind).parameters) or "none"
+        accepted = ", ".join(signature.parameters) or "none"
         raise UsageError(f"--env_args does not fit {name}: {error}. Its arguments are: {accepted}.") from None
+    for key, value in given.items():
+        wanted = signature.parameters[key].annotation
+        if _is_shipped(name) and wanted in _CHECKED_TYPES and not isinstance(value, wanted):
+            raise UsageError(f"--env_args: {key} must be {_CHECKED_TYPES[wanted]}, not {redact(value)!r}.")
     try:
         return kind(**env_args)
     except SystemExit as error:  # it would end the run with a status of its own choice

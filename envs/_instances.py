@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from envs import EndpointError, Env, Step, UsageError, make
 from envs._directory import Directory
-from envs.tools import BETWEEN_RESULTS, MALFORMED, schemas_of, tool_call
+from envs.tools import BETWEEN_RESULTS, MALFORMED, as_schemas, tool_call
 
 _T = TypeVar("_T")
 _MALFORMED_CALL = "Error: a tool call could not be read, so none was carried out. Write it again in the given format."
@@ -121,7 +121,7 @@ def finish(call: Coroutine[Any, Any, _T]) -> _T:
 
 async def take_step(env: Env, action: Any) -> Step:
     """`env.step`, with its answer checked. Several tool calls are carried out in order, and make one step."""
-    has_calls = bool(schemas_of(env)) and isinstance(action, str)
+    has_calls = bool(as_schemas(env.tools)) and isinstance(action, str)
     if has_calls and action == MALFORMED:
         return Step(_MALFORMED_CALL, valid=False)
     calls = action.split("\n") if has_calls else []

@@ -85,9 +85,6 @@ class Alfworld(Env):
         *,
         engine: str = "upstream",
     ):
-        for name, value in (("reasoning", reasoning), ("admissible", admissible)):
-            if not isinstance(value, bool):
-                raise UsageError(f"--env_args: {name} must be true or false, not {value!r}.")
         is_list = isinstance(train_splits, list | tuple)
         if not (is_list and train_splits and all(folder in ("train", "valid_train") for folder in train_splits)):
             raise UsageError(f"--env_args: train_splits must list train, valid_train or both, not {train_splits!r}.")

@@ -40,8 +40,6 @@ class MemoryArena(Env):
     context, whole_history = 32768, True
 
     def __init__(self, judge: str = DEFAULT_MODEL, judge_url: str | None = None, by_question: bool = False) -> None:
-        if not isinstance(by_question, bool):
-            raise UsageError(f"--env_args: by_question must be true or false, not {by_question!r}.")
         self._judge = Judge(judge, judge_url)
         self.isolated = judge_url is not None
         self._splits = {

@@ -92,8 +92,6 @@ class MiniHack(Env):
     revision = 1
 
     def __init__(self, levels: Sequence[str] = _DEFAULT_LEVELS, reasoning: bool = True):
-        if not isinstance(reasoning, bool):
-            raise UsageError(f"--env_args: reasoning must be true or false, not {reasoning!r}.")
         if not (isinstance(levels, list | tuple) and levels and all(level in list(_TURNS) for level in levels)):
             raise UsageError(f"--env_args: levels must list some of {', '.join(_TURNS)}, not {levels!r}.")
         require_packages("minihack", "minihack", "nle", "pkg_resources")

@@ -40,14 +40,8 @@ class Questions(Env):
         config: str | None = None,  # of a Hugging Face dataset
         train_split: str = "train",  # the table's own name for it
     ) -> None:
-        for name, flag in {"reasoning": reasoning, "answer_as_hint": answer_as_hint}.items():
-            if not isinstance(flag, bool):
-                raise UsageError(f"--env_args: {name} must be true or false, not {flag!r}.")
-        shared = {"system": system, "checker": checker, "instructions": instructions}
-        for name, text in (shared | {"question": question, "answer": answer, "hint": hint, "config": config}).items():
-            if not isinstance(text, str | None):
-                raise UsageError(f"--env_args: {name} must be a text, not {text!r}.")
-        self.shared_args = shared | {"reasoning": reasoning}  # for a table that is evaluated beside this one
+        # A table that is evaluated beside this one gets these too.
+        self.shared_args = {"system": system, "checker": checker, "instructions": instructions, "reasoning": reasoning}
         self._reasoning = reasoning
         self._answer_as_hint = answer_as_hint
         self._system = system

@@ -139,8 +139,6 @@ class ScienceWorld(Env):
     isolated = True  # the simulator is slow, and can hang
 
     def __init__(self, reasoning: bool = True):
-        if not isinstance(reasoning, bool):
-            raise UsageError(f"--env_args: reasoning must be true or false, not {reasoning!r}.")
         require_packages("scienceworld", "scienceworld", "py4j")
         if not shutil.which("java"):
             raise NotInstalledError(

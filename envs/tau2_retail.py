@@ -78,8 +78,6 @@ class Tau2Retail(Env):
         judge_url: str | None = None,
         reasoning: bool = True,
     ) -> None:
-        if not isinstance(reasoning, bool):
-            raise UsageError(f"--env_args: reasoning must be true or false, not {reasoning!r}.")
         if judge is None and judge_url is None:
             judge_url = customer_url
         self._customer = Speaker(customer, customer_url)

@@ -202,7 +202,3 @@ def as_schemas(tools: Any) -> list[_Schema]:
             raise UsageError(f"{problem} It has {tool!r:.80}")
         schemas.append({"type": "function", "function": function})
     return schemas
-
-
-def schemas_of(env: Any) -> list[_Schema]:
-    return as_schemas(env.tools)

@@ -80,9 +80,6 @@ class Webshop(Env):
         reasoning: bool = True,
         admissible: bool = True,
     ):
-        for name, value in list(locals().items()):
-            if name != "self" and not isinstance(value, bool):
-                raise UsageError(f"--env_args: {name} must be true or false, not {value!r}.")
         require_packages("webshop", "bm25s", "Stemmer", "thefuzz", "regex")
         if spacy_nouns and not all(map(importlib.util.find_spec, ("spacy", "en_core_web_sm"))):
             raise UsageError("spacy_nouns needs a model. Run: pip install spacy && spacy download en_core_web_sm")

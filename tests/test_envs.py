@@ -52,6 +52,21 @@ def test_a_file_that_is_no_environment_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [("textarena", "few_puzzles", "no"), ("reasoning_gym", "reasoning", "no"), ("questions.csv", "system", 5)],
+)
+def test_an_argument_of_another_type_is_refused(name, key, value):
+    """The text "no" would count as true."""
+    with pytest.raises(UsageError, match=f"--env_args: {key} must be .*, not {value!r}"):
+        make(name, {key: value})
+
+
+def test_a_users_annotations_are_not_enforced(tmp_path):
+    constructor = "def __init__(self, hard: bool = False):\n        self.hard = hard\n\n    def splits"
+    assert make(edited_example(tmp_path, ("def splits", constructor)), {"hard": 1}).hard == 1
+
+
+@pytest.mark.parametrize(
     ("reply", "action"),
     [
         (" go north\n", "go north"),

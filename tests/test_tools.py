@@ -15,10 +15,10 @@ from common.run import Run
 from envs import Step, UsageError, make
 from envs.check import check
 from envs.pool import Pool
-from envs.tools import MALFORMED, Call, as_schemas, calls_in, schemas_of, tool_call
+from envs.tools import MALFORMED, Call, as_schemas, calls_in, tool_call
 
 EXAMPLE = str(ROOT / "docs" / "calculator.py")
-SCHEMAS = schemas_of(make(EXAMPLE))
+SCHEMAS = as_schemas(make(EXAMPLE).tools)
 TWO, SIX = Call("multiply", {"a": 1, "b": 2}), Call("multiply", {"a": 2, "b": 3})
 READABLE = ["qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3_1", "llama3_2", "qwen3_5_nothink", "qwen3_5_think"]
 

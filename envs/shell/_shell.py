@@ -56,8 +56,6 @@ class Shell(Env):
     limits = Limits(seconds=10)
 
     def __init__(self, reasoning: bool = True, turns: int = 10, output_chars: int = 1500, system: str = "/") -> None:
-        if not isinstance(reasoning, bool):
-            raise UsageError(f"--env_args: reasoning must be true or false, not {reasoning!r}.")
         for name, value in (("turns", turns), ("output_chars", output_chars)):
             if type(value) is not int or value < 1:
                 raise UsageError(f"--env_args: {name} must be a whole number from 1, not {value!r}.")

@@ -55,9 +55,6 @@ class IntercodeSql(Env):
     isolated = True  # a slow statement must not hold up sampling
 
     def __init__(self, reasoning: bool = True, schema: bool = False, seconds: float = 5, server: str | None = None):
-        for name, value in (("reasoning", reasoning), ("schema", schema)):
-            if not isinstance(value, bool):
-                raise UsageError(f"--env_args: {name} must be true or false, not {value!r}.")
         require_packages("intercode_sql", "pymysql")
         self._tasks, self._dumps = _load(os.environ.get("INTERCODE_DATA", ""))
         self._reasoning, self._schema = reasoning, schema

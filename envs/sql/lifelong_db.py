@@ -68,8 +68,6 @@ class LifelongDb(Env):
     isolated = True  # a slow statement must not hold up sampling
 
     def __init__(self, reasoning: bool = True, seconds: float = 5, server: str | None = None):
-        if not isinstance(reasoning, bool):
-            raise UsageError(f"--env_args: reasoning must be true or false, not {reasoning!r}.")
         require_packages("lifelong_db", "pymysql", "pyarrow")
         self._tasks, self._reasoning = _load(os.environ.get("LIFELONG_DATA", "")), reasoning
         self._database = Database(server, seconds, strict_grouping=True)
