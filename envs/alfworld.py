@@ -23,8 +23,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, NotInstalledError, Step, UsageError, alfworld_rules, require_packages
-from envs._expert import with_thought
+from envs import NotInstalledError, Step, UsageError, alfworld_rules, require_packages
+from envs._expert import WithThought
 
 _TASK_TYPES = {
     "pick_and_place_simple": "pick",
@@ -68,7 +68,7 @@ _SPARE_LIBRARIES: list[Any] = []
 _KEPT_FACTS = 10_000  # TextWorld would keep every fact that it has ever met: 1.5 MB for each new game
 
 
-class Alfworld(Env):
+class Alfworld(WithThought):
     """`reasoning` asks for think and action tags, `admissible` lists the possible commands after each observation,
     `train_splits` names the data folders to train on, and `engine` is upstream or python."""
 
@@ -125,9 +125,6 @@ class Alfworld(Env):
     def step(self, action: str) -> Step:
         valid = self._game.act(" ".join(action.lower().split()))
         return Step(self._observation(), done=self._game.solved, success=self._game.solved, valid=valid)
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return _TASK_TYPES[Path(task).parent.name.partition("-")[0]]

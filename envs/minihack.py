@@ -17,8 +17,8 @@ from collections.abc import Sequence
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, Step, UsageError, require_packages
-from envs._expert import with_thought
+from envs import Step, UsageError, require_packages
+from envs._expert import WithThought
 from envs._minihack_expert import MOVES, Cell, Expert, around
 
 _TURNS = {  # by the upstream names, without "MiniHack-" and "-v0"
@@ -83,7 +83,7 @@ _SKILLS = {
 }
 
 
-class MiniHack(Env):
+class MiniHack(WithThought):
     """`levels` names the levels to mix, and `reasoning` asks for think and action tags. A task is `LEVEL/SEED`."""
 
     instructions = _INSTRUCTIONS
@@ -156,9 +156,6 @@ class MiniHack(Env):
         if command == "apply":  # the game's own message answers a further key press that the upstream wrapper sends
             message = "You unlock the door and open it." if valid else "You need the key, and a locked door beside you."
         return Step(f"{message}\n{self._describe()}".lstrip(), valid=valid)
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return _read(task)[0]

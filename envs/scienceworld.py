@@ -19,8 +19,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envs import Env, NotInstalledError, Step, UsageError, require_packages
-from envs._expert import with_thought
+from envs import NotInstalledError, Step, UsageError, require_packages
+from envs._expert import WithThought
 from envs._infrastructure import infrastructure
 
 
@@ -130,7 +130,7 @@ _JAVA_OPTIONS = (
 )
 
 
-class ScienceWorld(Env):
+class ScienceWorld(WithThought):
     """`reasoning` asks for think and action tags. A task is `TYPE/VARIATION`, and a copy of one `TYPE/VARIATION/N`."""
 
     instructions = _INSTRUCTIONS
@@ -188,9 +188,6 @@ class ScienceWorld(Env):
             valid=not text.startswith(_REFUSALS),
             score=self._score,
         )
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return _read(task)[0]

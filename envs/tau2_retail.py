@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from envs import Env, NotInstalledError, Step, UsageError
-from envs._expert import with_thought
+from envs import NotInstalledError, Step, UsageError
+from envs._expert import WithThought
 from envs._speaker import DEFAULT_MODEL, Speaker
 from envs.judge import Judge
 
@@ -63,7 +63,7 @@ _SKILLS = {  # by the first word of the tools that change the database
 }
 
 
-class Tau2Retail(Env):
+class Tau2Retail(WithThought):
     """`customer` and `judge` are local models or, with their URLs, served ones. By default the customer also judges.
     `reasoning` asks for think and action tags."""
 
@@ -125,9 +125,6 @@ class Tau2Retail(Env):
         action = super().parse(reply)
         wrapped = re.search(r"(?:<tool_call>|```(?:json)?)\s*(\{.*?)(?:</tool_call>|```|\Z)", action, re.DOTALL)
         return wrapped[1].strip() if wrapped else action
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         kinds = self._kinds(task)

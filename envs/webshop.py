@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from envs import Env, Step, UsageError, require_packages
+from envs import Step, UsageError, require_packages
 from envs import _webshop_catalog as _catalog
-from envs._expert import with_thought
+from envs._expert import WithThought
 
 _INSTRUCTIONS = (
     "Buy the product that the instruction describes, in an online shop, one action a turn. `search[words]` searches, "
@@ -62,7 +62,7 @@ _COLOURS = (  # the upstream list
 )
 
 
-class Webshop(Env):
+class Webshop(WithThought):
     """`full` takes all products in place of the first 1,000, and `human_goals` the instructions that people wrote.
     `split_by_product` keeps held-out products out of training, and `spacy_nouns` scores titles with upstream's tagger.
     `reasoning` asks for think and action tags, and `admissible` lists the possible clicks after each page."""
@@ -123,9 +123,6 @@ class Webshop(Env):
         else:
             self._click(command[2])
         return Step(self._observation(), score=0.0)
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return self._goal_of(task).target.category

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from envs import Env, NotInstalledError, Step, UsageError
-from envs._expert import with_thought
+from envs import NotInstalledError, Step, UsageError
+from envs._expert import WithThought
 from envs._infrastructure import infrastructure
 from envs.shell._sandbox import Limits, Result, Sandbox, require
 
@@ -47,7 +47,7 @@ class Terminal(Sandbox):
         return result
 
 
-class Shell(Env):
+class Shell(WithThought):
     """`reasoning` asks for think and action tags. The state is judged at `submit`, or after `turns` actions. An
     observation shows at most `output_chars` characters. `system` is the root tree whose programs are offered."""
 
@@ -107,9 +107,6 @@ class Shell(Env):
         success, score = self.grade(self._terminal, (submitted and submitted[1]) or "")
         self.close()
         return Step(observation, done=True, success=success, valid=valid, score=score)
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def goal(self, task: str, opening: str) -> str:
         return opening.removesuffix(_ASK_REASONING).removesuffix(_ASK_BARE).removeprefix("Task: ").strip()

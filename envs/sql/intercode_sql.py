@@ -14,8 +14,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from envs import Env, NotInstalledError, Step, UsageError, require_packages
-from envs._expert import with_thought
+from envs import NotInstalledError, Step, UsageError, require_packages
+from envs._expert import WithThought
 from envs._infrastructure import infrastructure
 from envs.sql._database import Database, Result, unfenced
 
@@ -45,7 +45,7 @@ _SKILLS = {  # by what the reference query contains
 }
 
 
-class IntercodeSql(Env):
+class IntercodeSql(WithThought):
     """`reasoning` asks for think and action tags, `schema` lists the tables and columns at the start, `seconds` limits
     each statement, and `server` names a server to use in place of a private one."""
 
@@ -108,9 +108,6 @@ class IntercodeSql(Env):
 
     def parse(self, reply: str) -> str:
         return unfenced(super().parse(reply))
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return self._tasks[task]["hardness"]

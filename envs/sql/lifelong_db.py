@@ -16,8 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import Env, NotInstalledError, Step, UsageError, require_packages
-from envs._expert import with_thought
+from envs import NotInstalledError, Step, UsageError, require_packages
+from envs._expert import WithThought
 from envs._infrastructure import infrastructure
 from envs.sql._database import Database, Result, unfenced
 
@@ -58,7 +58,7 @@ class _Task:
     skills: list[str]
 
 
-class LifelongDb(Env):
+class LifelongDb(WithThought):
     """`reasoning` asks for think and action tags, `seconds` limits each statement, and `server` names a server to use
     in place of a private one."""
 
@@ -104,9 +104,6 @@ class LifelongDb(Env):
         text = super().parse(reply)
         code, final = unfenced(text), _ANSWER.search(text)
         return final[0] if final and code == text else code
-
-    def reply(self, action: str) -> str:
-        return with_thought(action) if self._reasoning else action
 
     def task_type(self, task: str) -> str:
         return self._tasks[task].sql.split()[0].lower()
