@@ -10,6 +10,7 @@ from typing import Any
 from envs._cpu_time import OutOfTime, cpu_limit
 
 ASK_REASONING = "Reason briefly in <think> </think> tags, then give only the answer in <action> </action> tags."
+ASK_JUDGED = "Reason in <think> </think> tags, then give your answer in <action> </action> tags."
 ASK_BARE = "Reply with the answer alone."
 
 # A final marker overrules a box before it. "We check the answer: ..." does not.

@@ -12,7 +12,8 @@ from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from envs import Message, _answers, _jsonl
+from envs import Message, _answers
+from envs._tables import as_text
 
 # Without --env_args, the first of these columns that a row has.
 _QUESTION = ("question", "problem", "prompt", "messages", "conversations", "conversation", "instruction", "query")
@@ -92,8 +93,7 @@ class Cells(dict[str, Any]):
         return self.get(name) if name else None
 
     def text(self, name: str) -> str:
-        cell = self.take(name)
-        return "" if cell is None else _jsonl.text(cell, name, False)
+        return as_text(self.take(name), name, False)
 
 
 def read(place: str, cells: Cells, columns: Columns, lists_are_text: bool) -> Row:
@@ -149,7 +149,7 @@ def _read_question(row: Row, cells: Cells, columns: Columns) -> None:
     else:
         stem = shown(cells.first(*columns.of_question) or columns.of_question[0])
         chat = next((name for name in columns.of_question if name in cells and _messages(cells[name])), "")
-    stem = _jsonl.text(stem, "question")
+    stem = as_text(stem, "question")
 
     for name in () if chat or columns.question else filter(cells.__contains__, _CONTEXT):
         context = _shown(cells.take(name))
@@ -160,7 +160,7 @@ def _read_question(row: Row, cells: Cells, columns: Columns) -> None:
     row.text = stem
     if chat:  # it is the whole prompt, of which a `question` beside it may be a part
         messages = _messages(cells.take(chat))
-        row.text = _jsonl.text(_shown(messages), chat)
+        row.text = as_text(_shown(messages), chat)
         if messages[0]["role"] != "system" and cells.text("system"):
             messages.insert(0, {"role": "system", "content": cells.text("system")})
         row.chat, row.demonstration = _before_replies(messages)
@@ -181,7 +181,7 @@ def _read_answer(row: Row, cell: Any, name: str) -> None:
     listed = cell if isinstance(cell, list) else [cell]
     if row.stored and any(isinstance(answer, list | dict | bytes) for answer in listed):
         return  # only the user's checker can read it
-    texts = [_jsonl.text(answer, name, False) for answer in listed]
+    texts = [as_text(answer, name, False) for answer in listed]
     row.answers = tuple(filter(None, map(_answers.final_answer, texts)))
     is_worked = row.answers and len(texts[0].split()) > len(row.answers[0].split()) + 1  # as in GSM8K
     if is_worked and not row.demonstration:
@@ -219,7 +219,7 @@ def _shown(cell: Any) -> str:
         return "\n\n".join(f"{role}: {text}" if is_dialogue else text for role, text in texts if text)
     if isinstance(cell, list | dict):
         return "\n".join(map(_shown, cell.values() if isinstance(cell, dict) else cell))
-    return _jsonl.text(cell, "a cell", False)
+    return as_text(cell, "a cell", False)
 
 
 # Chats

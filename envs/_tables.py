@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -43,6 +44,17 @@ def read(source: Path | str, config: str | None, names: list[str]) -> Rows:
 
 def suffix_of(source: Path | str) -> str:
     return Path(str(source).lower().removesuffix(".gz")).suffix
+
+
+def as_text(cell: Any, name: str, needed: bool = True) -> str:
+    """If the cell is not `needed`, it may be missing or empty."""
+    if isinstance(cell, list | dict | bytes):
+        raise ValueError(f'"{name}" must be a text or a number, not a list or an object.')
+    is_missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
+    spelled = "" if is_missing else json.dumps(cell) if isinstance(cell, bool) else str(cell).strip()
+    if needed and not spelled:
+        raise ValueError(f'"{name}" is missing or empty.')
+    return spelled.encode(errors="replace").decode()  # JSON can spell half a character, which no tokenizer takes
 
 
 def _decoded(path: Path) -> str:
@@ -105,7 +117,7 @@ def _json(text: str, names: list[str]) -> Rows:
     except (ValueError, RecursionError) as error:
         if re.match(r"\s*(\[|\{\s*\n)", text):
             raise ValueError(f"this is not JSON ({error}).") from None
-        return _json_lines(text.split("\n"))
+        return json_lines(text.split("\n"))
     if not isinstance(table, dict):
         return _numbered(table if isinstance(table, list) else [table])
     if _has_question(table, names) and all(isinstance(column, dict) for column in table.values()):  # pandas' default
@@ -116,7 +128,7 @@ def _json(text: str, names: list[str]) -> Rows:
     return _joined(parts) if parts and not _has_question(table, names) else iter([("line 1", table)])
 
 
-def _json_lines(lines: list[str]) -> Rows:
+def json_lines(lines: Iterable[str]) -> Rows:
     for number, line in enumerate(lines, 1):
         try:
             row = _JSON.decode(line.removeprefix("\ufeff")) if line.strip() else {}

@@ -13,10 +13,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import Env, Step, UsageError, _jsonl
-from envs._judge import ASK, data_file, shorten
+from envs import Env, Step, UsageError
+from envs._answers import ASK_JUDGED
+from envs._data import data_file, rows_by_id
 from envs._speaker import DEFAULT_MODEL
-from envs.judge import Judge
+from envs._tables import as_text
+from envs.judge import Judge, shorten
 
 _TYPES = {"A": "recall", "B": "causal_inference", "C": "state_updating", "D": "state_abstraction"}
 _RULE = "It is right if it agrees with the reference on the facts and gives all that the question asks for."
@@ -33,7 +35,6 @@ _SKILLS = (
 
 @dataclass(frozen=True)
 class _Recording:
-    id: str
     assignment: str
     shown: str
     is_whole: bool
@@ -91,7 +92,7 @@ class AmaBench(Env):
         if task not in self._questions:
             raise UsageError(f"AMA-Bench has no task '{task}'.")
         question = self._question = self._questions[task]
-        return f"{question.recording.shown}\n\nQuestion: {question.text}\n\n{ASK}"
+        return f"{question.recording.shown}\n\nQuestion: {question.text}\n\n{ASK_JUDGED}"
 
     def step(self, action: str) -> Step:
         question = self._question
@@ -135,39 +136,30 @@ def _fitted(text: str, tokens: int) -> str:
 @cache
 def _tasks(path: Path, characters: int | None, tokens: int) -> dict[str, _Question]:
     """A process keeps only what is shown, and the questions on a run share it."""
-    tasks: dict[str, _Question] = {}
-    for number, questions in _jsonl.read(path, lambda row: _questions(row, characters, tokens)):
-        id = questions[0].recording.id
-        if f"{id}/1" in tasks:
-            raise UsageError(f"{path}, line {number}: an earlier line has the episode_id {id} too.")
-        tasks |= {f"{id}/{n}": question for n, question in enumerate(questions, 1)}
-    if not tasks:
-        raise UsageError(f"{path} is empty. Download it again.")
-    return tasks
+    runs = rows_by_id(path, "episode_id", lambda row: _questions(row, characters, tokens))
+    return {f"{id}/{n}": question for id, questions in runs.items() for n, question in enumerate(questions, 1)}
 
 
 def _questions(row: dict[str, Any], characters: int | None, tokens: int) -> list[_Question]:
-    text = _jsonl.text
     for name in ("trajectory", "qa_pairs"):
         if not (isinstance(row.get(name), list) and row[name] and all(isinstance(item, dict) for item in row[name])):
             raise ValueError(f'"{name}" must be a list of objects, and not empty.')
-    assignment = text(row.get("task"), "task", False)
+    assignment = as_text(row.get("task"), "task", False)
     steps = [
         "Step {}\nAction: {}\nObservation: {}".format(
-            *(text(step.get(name), name, False) for name in ("turn_idx", "action", "observation"))
+            *(as_text(step.get(name), name, False) for name in ("turn_idx", "action", "observation"))
         )
         for step in row["trajectory"]
     ]
     whole = "\n\n".join([f"The agent's task: {assignment}", *steps])
     shown = shorten(whole, characters) if characters else _fitted(whole, tokens)
-    id = text(row.get("episode_id"), "episode_id")
-    recording = _Recording(id, shorten(assignment, _LONGEST_ASSIGNMENT), shown, is_whole=shown == whole)
+    recording = _Recording(shorten(assignment, _LONGEST_ASSIGNMENT), shown, is_whole=shown == whole)
     return [
         _Question(
             recording,
-            text(pair.get("question"), "question"),
-            text(pair.get("answer"), "answer"),
-            _TYPES.get(text(pair.get("type"), "type", False).upper(), "other"),
+            as_text(pair.get("question"), "question"),
+            as_text(pair.get("answer"), "answer"),
+            _TYPES.get(as_text(pair.get("type"), "type", False).upper(), "other"),
         )
         for pair in row["qa_pairs"]
     ]

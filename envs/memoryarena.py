@@ -11,9 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import Env, Step, UsageError, _jsonl
-from envs._judge import ASK, data_file
+from envs import Env, Step, UsageError
+from envs._answers import ASK_JUDGED
+from envs._data import data_file, rows_by_id
 from envs._speaker import DEFAULT_MODEL
+from envs._tables import as_text
 from envs.judge import Judge
 
 _FILES = {"math": "formal_reasoning_math/data.jsonl", "physics": "formal_reasoning_phys/data.jsonl"}
@@ -88,28 +90,25 @@ class MemoryArena(Env):
     def _ask(self) -> str:
         question = self._chain[self._asked]
         background = f"Background:\n{question.background}\n\n" if question.background else ""
-        return f"{background}Question:\n{question.text}\n\n{ASK}"
+        return f"{background}Question:\n{question.text}\n\n{ASK_JUDGED}"
 
 
 @cache
 def _tasks(path: Path, split: str, by_question: bool) -> dict[str, list[_Question]]:
-    papers: dict[str, list[_Question]] = {}
-    for number, (id, chain) in _jsonl.read(path, _paper):
-        if papers.setdefault(f"{split}/{id}", chain) is not chain:
-            raise UsageError(f"{path}, line {number}: an earlier line has the id {id} too.")
-    if not papers:
-        raise UsageError(f"{path} is empty. Download it again.")
+    papers = {f"{split}/{id}": chain for id, chain in rows_by_id(path, "id", _paper).items()}
     if not by_question:
         return papers
     return {f"{task}/{n}": [question] for task, chain in papers.items() for n, question in enumerate(chain, 1)}
 
 
-def _paper(row: dict[str, Any]) -> tuple[str, list[_Question]]:
+def _paper(row: dict[str, Any]) -> list[_Question]:
     columns: list[Any] = [row.get(name) for name in ("backgrounds", "questions", "answers")]
     if not all(isinstance(column, list) and 0 < len(column) == len(columns[0]) for column in columns):
         raise ValueError('"backgrounds", "questions" and "answers" must be lists of one length, and not empty.')
-    text, paper = _jsonl.text, _jsonl.text(row.get("paper_name"), "paper_name", False)
-    return text(row.get("id"), "id"), [
-        _Question(paper, text(background, "backgrounds", False), text(question, "questions"), text(answer, "answers"))
+    paper = as_text(row.get("paper_name"), "paper_name", False)
+    return [
+        _Question(
+            paper, as_text(background, "backgrounds", False), as_text(question, "questions"), as_text(answer, "answers")
+        )
         for background, question, answer in zip(*columns, strict=True)
     ]

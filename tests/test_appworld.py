@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from envs import EndpointError, UsageError, make
+from envs import EndpointError, NotInstalledError, UsageError, make
 from envs.check import check
 from envs.shell import _appworld_server, _sandbox
 
@@ -254,9 +254,9 @@ def test_replies(env, reply):
 
 
 def test_bad_input(env, folder, monkeypatch):
-    def refused(cause, **env_args):
+    def refused(cause, kind=UsageError, **env_args):
         _appworld_server.locate.cache_clear()
-        with pytest.raises(UsageError, match=cause):
+        with pytest.raises(kind, match=cause):
             make("appworld", env_args)
 
     with pytest.raises(UsageError, match="No AppWorld task"):
@@ -265,7 +265,7 @@ def test_bad_input(env, folder, monkeypatch):
     refused("memory_mb must be a whole number", memory_mb=0)
     (packages,) = folder.glob("venv/lib/*/site-packages")
     (folder / "data").rename(packages / "data")
-    refused(r"There is no .*appworld download data")
+    refused(r"There is no .*appworld download data", NotInstalledError)  # so a plan goes on
     monkeypatch.setenv("APPWORLD_ROOT", str(packages))
     refused("can read .* and so the solutions")
     (packages / "appworld/apps").rename(packages / "appworld/packed")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from envs import EndpointError, UsageError, _speaker, make, needs_of, upgraded_args
+from envs import EndpointError, NotInstalledError, UsageError, _speaker, make, needs_of, upgraded_args
 from envs.check import check
 
 MATH, PHYSICS, AMA = (
@@ -201,6 +201,7 @@ def test_they_are_the_held_out_parts_of_a_mix(judge):
         ("memoryarena", MATH, [FALLING, DOUBLING | {"answers": ["two"]}], "line 2: .*lists of one length"),
         ("memoryarena", PHYSICS, [FALLING | {"answers": [""]}], 'line 1: "answers" is missing'),
         ("memoryarena", MATH, [DOUBLING, DOUBLING], "line 2: an earlier line has the id 0"),
+        ("memoryarena", MATH, [DOUBLING, [FALLING]], 'line 2: "id" is missing'),
         ("memoryarena", MATH, [], "is empty"),
         ("ama_bench", AMA, [SHORT, LONG | {"qa_pairs": ["Why?"]}], 'line 2: "qa_pairs" must be a list of objects'),
         ("ama_bench", AMA, [SHORT | {"qa_pairs": [{"question": "Why?"}]}], 'line 1: "answer" is missing'),
@@ -224,6 +225,9 @@ def test_bad_arguments_and_missing_data(name, variable, argument, monkeypatch, t
     with pytest.raises(UsageError, match="has no task"):
         make(name).reset("math/9")
     monkeypatch.setenv(variable, str(tmp_path / "elsewhere"))
+    with pytest.raises(NotInstalledError, match=r"elsewhere, which is no folder.*hf download"):
+        make(name)
+    (tmp_path / "elsewhere").mkdir()
     with pytest.raises(UsageError, match=r"elsewhere, which has no .*hf download"):
         make(name)
     monkeypatch.delenv(variable)

@@ -313,7 +313,7 @@ def test_lifelong_reads_fields_stored_as_text(own, tmp_path):
     write_os(tmp_path, [{key: str(value) for key, value in task.items()} for task in OS])
     assert _read.__wrapped__(tmp_path)["0"].reference == "useradd -m ann && chown ann:staff2 /srv/report"
     write_os(tmp_path, [{"instruction": "alone"}])
-    with pytest.raises(UsageError, match="does not hold the upstream OS tasks"):
+    with pytest.raises(UsageError, match="does not hold the upstream tasks"):
         _read.__wrapped__(tmp_path)
 
 

@@ -250,9 +250,9 @@ class TestIntercode:
             ("ic_spider_dev.json", ""),
             ("ic_spider_dbs.sql", "CREATE USER x;\nGRANT ALL ON *.* TO x;\n"),
         ):
-            text = head + _find(os.environ["INTERCODE_DATA"], name).read_text(encoding="utf-8")
+            text = head + _find(Path(os.environ["INTERCODE_DATA"]), name).read_text(encoding="utf-8")
             (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
-        assert _load(str(tmp_path)) == _load(os.environ["INTERCODE_DATA"])
+        assert _load(tmp_path) == _load(Path(os.environ["INTERCODE_DATA"]))
 
 
 @pytest.mark.benchmark

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import UsageError
-
-GET_DATA = "Run `git clone https://github.com/princeton-nlp/intercode`, and set INTERCODE_DATA to that folder."
+from envs._data import GET_INTERCODE
 
 
 @cache
@@ -22,11 +21,13 @@ def read(path: Path, *fields: str) -> list[dict[str, Any]]:
     try:
         rows = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path}: {error}. {GET_DATA}") from None
+        raise UsageError(f"Cannot read {path}: {error}. {GET_INTERCODE}") from None
     if not isinstance(rows, list):
-        raise UsageError(f"{path} must hold a JSON list of tasks. {GET_DATA}")
+        raise UsageError(f"{path} must hold a JSON list of tasks. {GET_INTERCODE}")
     for number, row in enumerate(rows, 1):
         texts = isinstance(row, dict) and all(isinstance(row.get(k), str) and row[k].strip() for k in ("query", "gold"))
         if not (texts and all(field in row for field in fields)):
-            raise UsageError(f"{path}: task {number} must have {', '.join(('query', 'gold', *fields))}. {GET_DATA}")
+            raise UsageError(
+                f"{path}: task {number} must have {', '.join(('query', 'gold', *fields))}. {GET_INTERCODE}"
+            )
     return rows

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from envs import NotInstalledError, Step, UsageError
+from envs import NotInstalledError, Step, UsageError, _data
 from envs._expert import WithThought
 from envs._infrastructure import infrastructure
 from envs.shell._sandbox import Limits, Result, Sandbox, require
@@ -142,9 +142,7 @@ class Shell(WithThought):
             raise NotInstalledError(f"These tasks need {', '.join(missing)}{where}. Run: sudo apt install {wanted}")
 
     def data_folder(self, variable: str, fix: str) -> Path:
-        value = os.environ.get(variable)
-        if not (value and (folder := Path(value).expanduser().resolve()).is_dir()):
-            raise NotInstalledError(f"{variable} is {f'{value}, which is no folder' if value else 'not set'}. {fix}")
+        folder = _data.data_folder(variable, fix)
         hidden = self._system == "/" and folder.parts[1:3] in (("usr", "local"), ("usr", "src"))
         if folder.is_relative_to(Path(self._system, "usr")) and not hidden:
             raise UsageError(f"The sandbox would show the solutions in {folder}. Move them, and set {variable}.")

@@ -62,7 +62,7 @@ class AppWorld(Env):
         self._data = (Path(os.environ.get("APPWORLD_ROOT") or ".").expanduser() / "data").resolve()
         for name in ("tasks", "base_dbs", "api_docs", *(f"datasets/{split}.txt" for split in _SPLITS)):
             if not (self._data / name).exists():
-                raise UsageError(f"There is no {self._data / name}. {_DOWNLOAD}")
+                raise NotInstalledError(f"There is no {self._data / name}. {_DOWNLOAD}")
         for shown in (*self._installation.shown, Path("/usr/share"), Path("/usr/lib")):
             if self._data.is_relative_to(shown):
                 raise UsageError(f"The agent can read {shown}, and so the solutions. Move {self._data} out of it.")

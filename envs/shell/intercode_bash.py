@@ -18,6 +18,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from envs import UsageError
+from envs._data import GET_INTERCODE
 from envs.shell import _intercode
 from envs.shell._shell import Shell, Terminal, split
 
@@ -70,7 +71,7 @@ class IntercodeBash(Shell):
     instructions = _INSTRUCTIONS
 
     def load_tasks(self) -> None:
-        folder = self.data_folder("INTERCODE_DATA", _intercode.GET_DATA)
+        folder = self.data_folder("INTERCODE_DATA", GET_INTERCODE)
         self._tasks: dict[str, _Task] = {}
         self._absent = []
         for number in (1, 2, 3, 4):
@@ -84,14 +85,14 @@ class IntercodeBash(Shell):
                 if not _NETWORK.search(row["gold"]):
                     self._tasks[f"fs{number}-{index}"] = _Task(row["query"], row["gold"].strip(), setup)
         if not self._tasks:
-            raise UsageError(f"No InterCode-Bash tasks under {folder}. {_intercode.GET_DATA}")
+            raise UsageError(f"No InterCode-Bash tasks under {folder}. {GET_INTERCODE}")
         used = {program for task in self._tasks.values() for program in _programs(task.gold)}
         self.require_programs({name: package for name, package in _PACKAGES.items() if name in used})
 
     def splits(self) -> dict[str, list[str]]:
         if self._absent:
             note = f"InterCode-Bash leaves out set {', '.join(self._absent)}: the tasks or setup scripts are missing."
-            print(note, _intercode.GET_DATA, file=sys.stderr)
+            print(note, GET_INTERCODE, file=sys.stderr)
         # Set by set, so that a task's split does not depend on which other sets are there.
         parts = [
             split((name, task.gold) for name, task in self._tasks.items() if self.task_type(name) == f"fs{number}")

@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 from envs import UsageError
+from envs._data import GET_INTERCODE
 from envs.shell import _intercode
 from envs.shell._sandbox import Limits
 from envs.shell._shell import Shell, Terminal, split
@@ -40,14 +41,14 @@ class IntercodeCtf(Shell):
     limits = Limits(seconds=10, disk_mb=512)  # some tasks unpack a disk image
 
     def load_tasks(self) -> None:
-        folder = self.data_folder("INTERCODE_DATA", _intercode.GET_DATA)
+        folder = self.data_folder("INTERCODE_DATA", GET_INTERCODE)
         path = _intercode.find(folder, "ic_ctf.json")
         if not (path and path.with_name("task_assets").is_dir()):
-            raise UsageError(f"No ic_ctf.json with task_assets beside it under {folder}. {_intercode.GET_DATA}")
+            raise UsageError(f"No ic_ctf.json with task_assets beside it under {folder}. {GET_INTERCODE}")
         self._assets = path.with_name("task_assets")
         rows = _intercode.read(path, "task_id", "tags")
         if not all(str(row["task_id"]).isdecimal() and isinstance(row["tags"], list) for row in rows):
-            raise UsageError(f"{path}: each task_id must be a number, and tags a list. {_intercode.GET_DATA}")
+            raise UsageError(f"{path}: each task_id must be a number, and tags a list. {GET_INTERCODE}")
         self._tasks = {
             str(row["task_id"]): row
             for row in rows

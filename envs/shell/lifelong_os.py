@@ -12,13 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from envs import UsageError, require_packages
+from envs._data import GET_LIFELONG, lifelong_tasks
 from envs.shell._sandbox import Limits
 from envs.shell._shell import Shell, Terminal, split
 
-_GET_DATA = (
-    "Run `hf download csyq/LifelongAgentBench --repo-type dataset --local-dir lifelong`, "
-    "and set LIFELONG_DATA to that folder."
-)
 _INSTRUCTIONS = (
     "Carry out a task on a Linux machine with no network, where you are root. Each action is a bash script, which "
     "starts in / and gets no keyboard input, and you see its output. When the machine is as the task asks, use the "
@@ -58,7 +55,7 @@ class LifelongOs(Shell):
                 "uidmap`, and see that /etc/subuid and /etc/subgid list you: "
                 "`sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`. Or run as root."
             )
-        self._tasks = _read(self.data_folder("LIFELONG_DATA", _GET_DATA))
+        self._tasks = _read(self.data_folder("LIFELONG_DATA", GET_LIFELONG))
         scripts = "\n".join(f"{task.setup}\n{task.reference}\n{task.check}" for task in self._tasks.values())
         self.require_programs({name: package for name, package in _PACKAGES.items() if f"{name} " in scripts})
 
@@ -98,18 +95,8 @@ class LifelongOs(Shell):
 
 @cache
 def _read(folder: Path) -> dict[str, _Task]:
-    import pyarrow.parquet
-
-    paths = sorted(path for path in folder.rglob("*.parquet") if "os_interaction" in str(path))
-    if not paths:
-        raise UsageError(f"No os_interaction/*.parquet under {folder}. {_GET_DATA}")
-    tasks: list[_Task] = []
-    for path in paths:
-        try:
-            tasks += map(_task, pyarrow.parquet.ParquetFile(path).read(use_threads=False).to_pylist())
-        except (OSError, ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} does not hold the upstream OS tasks ({error!r}). {_GET_DATA}") from None
-    return {str(n): task for n, task in enumerate(tasks) if not _IMPOSSIBLE.search(f"{task.setup}\n{task.reference}")}
+    tasks = lifelong_tasks(folder, "os_interaction", _task)
+    return {id: task for id, task in tasks.items() if not _IMPOSSIBLE.search(f"{task.setup}\n{task.reference}")}
 
 
 def _task(record: dict[str, Any]) -> _Task:

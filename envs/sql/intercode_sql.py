@@ -5,7 +5,6 @@ our own. Spider is by Yu et al., under CC BY-SA 4.0. Each rank starts a private 
 """
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,13 +13,13 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from envs import NotInstalledError, Step, UsageError, require_packages
+from envs import Step, UsageError, require_packages
+from envs._data import GET_INTERCODE, data_folder
 from envs._expert import WithThought
 from envs._infrastructure import infrastructure
 from envs.sql._database import Database, Result, unfenced
 
 _OBSERVATION_CHARACTERS = 1000
-_GET_DATA = "Run `git clone https://github.com/princeton-nlp/intercode`, and set INTERCODE_DATA to that folder."
 _INSTRUCTIONS = (
     "Answer a question about a MySQL database, one SQL statement a turn. `SHOW TABLES` and `DESCRIBE name` show what "
     "it holds. When the result of your latest statement is the answer, with no other rows or columns, reply `submit`."
@@ -56,7 +55,7 @@ class IntercodeSql(WithThought):
 
     def __init__(self, reasoning: bool = True, schema: bool = False, seconds: float = 5, server: str | None = None):
         require_packages("intercode_sql", "pymysql")
-        self._tasks, self._dumps = _load(os.environ.get("INTERCODE_DATA", ""))
+        self._tasks, self._dumps = _load(data_folder("INTERCODE_DATA", GET_INTERCODE))
         self._reasoning, self._schema = reasoning, schema
         # Spider's queries were written for SQLite, and some select columns that they do not group by.
         self._database = Database(server, seconds, strict_grouping=False)
@@ -157,7 +156,7 @@ def _among(rows: list[str], allowed: Counter[str]) -> list[str]:
 
 
 @cache
-def _load(root: str) -> tuple[dict[str, dict[str, Any]], dict[str, list[str]]]:
+def _load(root: Path) -> tuple[dict[str, dict[str, Any]], dict[str, list[str]]]:
     """The tasks by id, and for each database the statements that fill it."""
     tasks_path, dump_path = _find(root, "ic_spider_dev.json"), _find(root, "ic_spider_dbs.sql")
     try:
@@ -165,7 +164,7 @@ def _load(root: str) -> tuple[dict[str, dict[str, Any]], dict[str, list[str]]]:
         parts = re.split(r"(?m)^USE `(\w+)`;", dump_path.read_text(encoding="utf-8-sig"))
         dumps = {name: _statements(text) for name, text in zip(parts[1::2], parts[2::2], strict=True)}
     except ValueError as error:
-        raise UsageError(f"{dump_path} is not the upstream dump ({error}). {_GET_DATA}") from None
+        raise UsageError(f"{dump_path} is not the upstream dump ({error}). {GET_INTERCODE}") from None
     try:
         tasks = {
             f"{record['db']}/{number}": {key: record[key] for key in ("db", "query", "hardness", "db_tables")}
@@ -173,9 +172,9 @@ def _load(root: str) -> tuple[dict[str, dict[str, Any]], dict[str, list[str]]]:
             for number, record in enumerate(json.loads(tasks_path.read_bytes()))
         }
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"{tasks_path} is not the upstream list of tasks ({error!r}). {_GET_DATA}") from None
+        raise UsageError(f"{tasks_path} is not the upstream list of tasks ({error!r}). {GET_INTERCODE}") from None
     if missing := {record["db"] for record in tasks.values()} - set(dumps):
-        raise UsageError(f"{dump_path} lacks the database {min(missing)}. {_GET_DATA}")
+        raise UsageError(f"{dump_path} lacks the database {min(missing)}. {GET_INTERCODE}")
     return tasks, dumps
 
 
@@ -196,9 +195,7 @@ def _statements(dump: str) -> list[str]:
     ]
 
 
-def _find(root: str, name: str) -> Path:
-    if not root:
-        raise NotInstalledError(f"INTERCODE_DATA is not set. {_GET_DATA}")
-    if not (paths := sorted(Path(root).expanduser().rglob(name))):
-        raise UsageError(f"No {name} under {root}. {_GET_DATA}")
+def _find(root: Path, name: str) -> Path:
+    if not (paths := sorted(root.rglob(name))):
+        raise UsageError(f"No {name} under {root}. {GET_INTERCODE}")
     return paths[0]

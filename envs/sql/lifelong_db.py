@@ -7,7 +7,6 @@ The splits are our own. It has run only on the copy of the tasks in MemTensor/Me
 import ast
 import hashlib
 import math
-import os
 import re
 import zlib
 from collections.abc import Sequence
@@ -16,17 +15,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from envs import NotInstalledError, Step, UsageError, require_packages
+from envs import Step, UsageError, require_packages
+from envs._data import GET_LIFELONG, data_folder, lifelong_tasks
 from envs._expert import WithThought
 from envs._infrastructure import infrastructure
 from envs.sql._database import Database, Result, unfenced
 
 _OBSERVATION_CHARACTERS = 2500  # the answer is copied from a result, so the longest answer must fit
 _SPARE_ROWS, _ROW_BYTES = 1000, 10_000  # how far an agent can grow its table
-_GET_DATA = (
-    "Run `hf download csyq/LifelongAgentBench --repo-type dataset --local-dir lifelong`, "
-    "and set LIFELONG_DATA to that folder."
-)
 _ANSWER = re.compile(r"final answer:(.*)", re.IGNORECASE | re.DOTALL)
 _INSTRUCTIONS = (
     "Carry out a task on a MySQL table, one SQL statement a turn. End a question by giving all rows of its answer, in "
@@ -69,7 +65,7 @@ class LifelongDb(WithThought):
 
     def __init__(self, reasoning: bool = True, seconds: float = 5, server: str | None = None):
         require_packages("lifelong_db", "pymysql", "pyarrow")
-        self._tasks, self._reasoning = _load(os.environ.get("LIFELONG_DATA", "")), reasoning
+        self._tasks, self._reasoning = _load(data_folder("LIFELONG_DATA", GET_LIFELONG)), reasoning
         self._database = Database(server, seconds, strict_grouping=True)
 
     def splits(self) -> dict[str, list[str]]:
@@ -184,21 +180,8 @@ def _md5(text: str) -> str:
 
 
 @cache
-def _load(root: str) -> dict[str, _Task]:
-    import pyarrow.parquet
-
-    if not root:
-        raise NotInstalledError(f"LIFELONG_DATA is not set. {_GET_DATA}")
-    files = sorted(Path(root).expanduser().absolute().rglob("*.parquet"))
-    if not (paths := [path for path in files if "db_bench" in path.parent.name + path.name]):
-        raise UsageError(f"No db_bench/*.parquet under {root}. {_GET_DATA}")
-    tasks: list[_Task] = []
-    for path in paths:
-        try:
-            tasks += map(_task, pyarrow.parquet.ParquetFile(path).read(use_threads=False).to_pylist())
-        except (OSError, ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} does not hold the upstream database tasks ({error!r}). {_GET_DATA}") from None
-    return {str(number): task for number, task in enumerate(tasks)}
+def _load(folder: Path) -> dict[str, _Task]:
+    return lifelong_tasks(folder, "db_bench", _task)
 
 
 def _task(record: dict[str, Any]) -> _Task:
