@@ -39,6 +39,9 @@ _AS_LATEX = {  # spellings that math-verify would misread
     r"\*\*": "^",
     r"[°€£]|\\[()\[\]]": "",
 }
+_BE = "is|are|was|were"
+_FILLERS = {*_BE.split("|"), "a", "an", "the", "it", "he", "she", "they", "that", "this", "s", "called", "named"}
+_DOUBT = re.compile(r"\b(no|not|cannot|never|neither|nor|or|if|unless|except)\b|n't")
 _SECONDS = 4  # of CPU time to read and compare an answer, which is wrong if it needs more
 _LONGEST_MATH = 2000  # characters. Of a longer answer, only the end is read
 
@@ -96,6 +99,35 @@ def _unwrapped(answer: str) -> str:
         if wrapped:
             text = wrapped[wrapped.lastindex or 0].strip()
     return text
+
+
+def is_stated(answer: str, gold: str, question: str) -> bool:
+    """Whether one sentence puts `gold` among the question's own words, as in "The capital is Havana."
+
+    Any other word could be a second guess, so it makes the answer wrong. A reply thus never fits two rival answers.
+    """
+    text, wanted = _as_prose(answer), _as_prose(gold)
+    sentences = [sentence for line in question.splitlines() for sentence in _FULL_STOP.split(line)]
+    asked = _as_prose(" ".join(sentence for sentence in sentences if "?" in sentence) or question)  # not its passage
+    allowed = _FILLERS | _words(asked)
+    if _words(wanted) <= allowed:  # as in "Havana or Lima?", whose words would let a reply name both
+        allowed = _FILLERS
+
+    named = rf"(?:the |an? )?{re.escape(wanted)}"
+    verbs = "|".join([_BE, *re.findall(r"\bwho (\w+)", asked)])
+    at_end = re.fullmatch(rf"([\w', -]+?)(?: (?:{_BE}|called|named|by|in|on|at)|'s) {named}", text)
+    at_start = re.fullmatch(rf"{named}((?: (?:{verbs}) [\w', -]+)?)", text)
+    rests = [found[1] for found in (at_end, at_start) if found]
+    return any(_words(rest) <= allowed and not _DOUBT.search(rest) for rest in rests)
+
+
+def _as_prose(text: str) -> str:
+    without_marks = re.sub(r'\*\*|["\u201c\u201d]', "", text.replace("\u2019", "'"))
+    return _unwrapped(without_marks).casefold().removesuffix("!")
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))
 
 
 def letter_in(answer: str, choices: Sequence[str] = ()) -> str | None:

@@ -193,10 +193,15 @@ class Questions(Env):
             return True
         if self._checker == "choice" or (gold in _LETTERS and (self._row.choices or not self._checker)):
             letter = _answers.letter_in(answer, self._row.choices)
-            return letter is not None and letter == _answers.letter_in(gold)
+            if letter is not None:
+                return letter == _answers.letter_in(gold)
+            choice = dict(zip(ascii_uppercase, self._row.choices, strict=False)).get(gold)
+            return self._checker != "exact" and bool(choice and _answers.is_stated(answer, choice, self._row.text))
         if self._checker == "exact":
             return _answers.is_number(answer) and _answers.is_number(gold) and _answers.same_math(answer, gold)
-        return (self._checker == "math" or _answers.is_math(gold)) and _answers.same_math(answer, gold)
+        if self._checker == "math" or _answers.is_math(gold):
+            return _answers.same_math(answer, gold)
+        return _answers.is_stated(answer, gold, self._row.text)
 
 
 def _located(checker: str) -> tuple[Path, str]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import pickle
+import random
 import time
 import unicodedata
 from pathlib import Path
@@ -172,6 +173,49 @@ def test_matching(load, answer, reply, right):
     step = env.step(env.parse(reply))
     assert (step.done, step.success, step.valid) == (True, right, bool(reply))
     assert env.step(env.parse(env.reply(env.expert()))).success
+
+
+SENTENCES = [  # a question, its answer, right replies and wrong ones
+    (
+        "What is the capital of Cuba?",
+        "Havana",
+        'The capital is Havana.|Havana is the capital of Cuba.|It\u2019s **Havana**!|Cuba\'s capital is "Havana".',
+        "Havana or Lima|not Havana|The capital is not Havana.|Havana is not the capital.|It is Lima or Havana."
+        "|Lima is Havana.|Havana, Lima|It is Havana. Or Lima.|It is Havana?|Maybe it is Havana.|It is Old Havana."
+        "|It is Havanas.|Cuba is the capital of Havana.|The capital is Lima.|The capital is",
+    ),
+    ("Lima is in Peru. Havana is in Cuba. Which city is Cuban?", "Havana", "The city is Havana.", "Lima is Havana."),
+    ("Is it Havana or Lima?", "Havana", "It is Havana.", "Lima is Havana.|Havana is Lima.|It is Havana or Lima."),
+    ("Which city isn't dry, if not Lima?", "Havana", "It is Havana.", "Havana isn't the city.|Havana is not the city."),
+    ("Who beat Nadal?", "Federer", "Federer beat Nadal.|Nadal was beat by Federer.", "Federer was beat by Nadal."),
+    ("Which state has the city of Wichita?", "Kansas", "Wichita is in Kansas.", "Kansas City|It is Kansas City."),
+    ("Name the river of Cairo.", "Nile", "The Nile|The river of Cairo is called the Nile.", "It is the Blue Nile."),
+    ("Which note is it?", "F#", "It is F#.", "It is F."),
+]
+
+
+@pytest.mark.parametrize(("question", "answer", "right", "wrong"), SENTENCES, ids=lambda text: text[:12])
+def test_a_sentence_that_states_the_answer_is_right_and_a_hedge_is_not(load, question, answer, right, wrong):
+    def accepted(choices=None, **env_args):
+        env = load([{"id": "q", "question": question, "answer": answer, "choices": choices}], **env_args)
+        env.reset("q")
+        return [reply for reply in f"{right}|{wrong}".split("|") if env.step(env.parse(reply)).success]
+
+    assert accepted() == right.split("|")
+    assert accepted(checker="exact") == []
+    if question.endswith("?"):  # otherwise the choices count as a part of what is asked
+        assert accepted(choices=["Quito", answer]) == right.split("|")
+
+
+@pytest.mark.parametrize("question", ["Which city is it?", "Is it Lima, or which city?", "Is it Havana or Lima?"])
+def test_no_sentence_is_right_for_two_answers(question):
+    draw, right = random.Random(0), 0
+    for _ in range(600):
+        reply = " ".join(draw.choices(["Havana", "Lima", "is", "is", "it", "or", "not", "city"], k=draw.randint(2, 5)))
+        fits = sum(_answers.is_stated(reply, answer, question) for answer in ("Havana", "Lima"))
+        assert fits <= 1 and not (fits and {"or", "not"} & set(reply.split())), reply
+        right += fits
+    assert right > 10
 
 
 @pytest.mark.parametrize("reply", [r"\boxed{5", r"It is \boxed{5}. No, wait: \boxed{"])
