@@ -141,10 +141,12 @@ def _as_one(steps: list[Step]) -> Step:
     if rewards and last.success and last.reward is None:
         rewards.append(1.0)  # as in `Episode.reward`
     scores = [step.score for step in steps if step.score is not None]
+    mistakes = [step.mistake for step in steps if step.mistake is not None]
     return replace(
         last,
         observation=BETWEEN_RESULTS.join(step.observation for step in steps),
         valid=all(step.valid for step in steps),
+        mistake=any(mistakes) if mistakes else None,
         score=scores[-1] if scores else None,
         reward=sum(rewards) if rewards else None,
         info={name: value for step in steps for name, value in step.info.items()},

@@ -250,6 +250,13 @@ def test_a_success_among_several_calls_counts(monkeypatch):
     assert (step.success, step.reward, step.info) == (True, 0.75, {"a": 1, "b": 2})
 
 
+@pytest.mark.parametrize(("marks", "mistake"), [((True, False), True), ((False, None), False), ((None, None), None)])
+def test_a_mistake_among_several_calls_counts(monkeypatch, marks, mistake):
+    steps = iter(Step("", mistake=mark) for mark in marks)
+    monkeypatch.setattr(type(make(EXAMPLE)), "step", lambda *_: next(steps))
+    assert one_step(TWO, SIX).mistake is mistake
+
+
 @pytest.mark.parametrize("tools", [["hammer"], {"name": len}, [{"saw": 1}]])
 def test_tools_that_are_no_schemas_are_refused(tools):
     env = make(EXAMPLE)
