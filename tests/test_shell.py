@@ -190,10 +190,10 @@ def test_similarity_is_scikit_learns(first, second, expected):
     assert _similarity(first, second) == pytest.approx(expected, abs=1e-9)
 
 
-def test_bash_finds_its_files_and_splits_them(own, tmp_path, monkeypatch, capsys):
+def test_bash_finds_its_files_and_splits_them(own, tmp_path, monkeypatch):
     expected = {"train": [f"fs1-{n}" for n in (0, 2, 3, 4, 5, 8, 9)], "test": ["fs1-1", "fs1-6"]}
     assert own("intercode_bash").splits() == expected
-    assert "leaves out set 2, 3, 4" in capsys.readouterr().err
+    assert "leaves out set 2, 3, 4" in own("intercode_bash").notes_for_user()
     monkeypatch.setenv("INTERCODE_DATA", str(tmp_path / "data"))
     assert own("intercode_bash").splits() == expected
 

@@ -10,7 +10,6 @@ network are left out. Upstream has no splits, so every fifth task is `test`.
 import math
 import re
 import shlex
-import sys
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
@@ -89,10 +88,11 @@ class IntercodeBash(Shell):
         used = {program for task in self._tasks.values() for program in _programs(task.gold)}
         self.require_programs({name: package for name, package in _PACKAGES.items() if name in used})
 
+    def notes_for_user(self) -> str:
+        note = f"InterCode-Bash leaves out set {', '.join(self._absent)}: the tasks or setup scripts are missing."
+        return f"{note} {GET_INTERCODE}" if self._absent else ""
+
     def splits(self) -> dict[str, list[str]]:
-        if self._absent:
-            note = f"InterCode-Bash leaves out set {', '.join(self._absent)}: the tasks or setup scripts are missing."
-            print(note, GET_INTERCODE, file=sys.stderr)
         # Set by set, so that a task's split does not depend on which other sets are there.
         parts = [
             split((name, task.gold) for name, task in self._tasks.items() if self.task_type(name) == f"fs{number}")
