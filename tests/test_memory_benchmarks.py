@@ -198,7 +198,7 @@ def test_they_are_the_held_out_parts_of_a_mix(judge):
 @pytest.mark.parametrize(
     ("name", "file", "rows", "cause"),
     [
-        ("memoryarena", MATH, [FALLING, DOUBLING | {"answers": ["two"]}], "line 2: .*lists of one length"),
+        ("memoryarena", MATH, [FALLING, DOUBLING | {"id": 1, "answers": ["two"]}], "line 2: .*lists of one length"),
         ("memoryarena", PHYSICS, [FALLING | {"answers": [""]}], 'line 1: "answers" is missing'),
         ("memoryarena", MATH, [DOUBLING, DOUBLING], "line 2: an earlier line has the id 0"),
         ("memoryarena", MATH, [DOUBLING, [FALLING]], 'line 2: "id" is missing'),
