@@ -216,8 +216,8 @@ def test_any_text_is_a_command():
 def test_a_long_lived_program_talks_through_a_socket_and_ends_with_the_sandbox():
     ours, theirs = socket.socketpair()
     with ours, theirs, closing(Sandbox()) as sandbox:
-        script = f"read word; echo $word $NAME; sleep {(seconds := marker())}"
-        sandbox.start(["bash", "-c", script], env={"NAME": "world"}, stdin=theirs, stdout=theirs)
+        script = f"read word; echo $word world; sleep {(seconds := marker())}"
+        sandbox.start(["bash", "-c", script], stdin=theirs, stdout=theirs)
         ours.sendall(b"hello\n")
         assert ours.recv(100) == b"hello world\n"
         assert eventually(lambda: running(seconds))

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -115,13 +115,7 @@ class Sandbox:
             raise RuntimeError(f"bubblewrap was ended by signal {-status}")
         return Result(output[: self.limits.output].decode(errors="replace"), status, program.exceeded)
 
-    def start(
-        self,
-        command: Sequence[str | bytes],
-        env: Mapping[str, str] | None = None,
-        pass_fds: Sequence[int] = (),
-        **streams: Any,
-    ) -> "Program":
+    def start(self, command: Sequence[str | bytes], pass_fds: Sequence[int] = (), **streams: Any) -> "Program":
         """Start a program that may live long: time and output are the caller's to limit. `streams` are Popen's
         stdin, stdout and stderr, by default /dev/null. The program dies with the calling thread."""
         user, mounts = (f"/proc/{os.getpid()}/fd/{namespace.fileno()}" for namespace in self._namespaces)
@@ -129,7 +123,7 @@ class Sandbox:
         with ExitStack() as stack:
             (info, their_info), (ready, their_ready) = _pipe(stack), _pipe(stack)
             calls = stack.enter_context(_in_memory(_seccomp.program(platform.machine())))
-            variables = {**_ENVIRONMENT, **(env or {}), "READY": str(their_ready.fileno())}
+            variables = {**_ENVIRONMENT, "READY": str(their_ready.fileno())}
             arguments = [
                 *(_find("prlimit"), f"--as={limits.memory_mb * 2**22}", "--nofile=256", "--core=0", "--msgqueue=0"),
                 f"--nproc={limits.processes + 8}",  # a little over, so that the watcher finds the limit passed
