@@ -234,11 +234,16 @@ class Student(Policy):
         self._begin_update()
 
     def minibatches(
-        self, episodes: list[Episode], skip_where_zero: Mapping[Turn, float] | None = None, epochs: int = 1
+        self,
+        episodes: list[Episode],
+        skip_where_zero: Mapping[Turn, float] | None = None,
+        epochs: int = 1,
+        old_logprobs: Mapping[Turn, Tensor] | None = None,
     ) -> Iterator[list[Batch]]:
         """For each optimiser step, this rank's micro-batches. The present weights become the old policy.
 
-        A turn keeps that old policy through all `epochs`, and through further calls in the same update.
+        A turn keeps that old policy through all `epochs`, and through further calls in the same update. If you have
+        `score(episodes)` already, pass it as `old_logprobs`, which saves computing it again.
         A turn whose entry in `skip_where_zero` is 0 is in no batch, so *every* term of its loss is dropped. That saves
         time where the loss is a multiple of the advantage.
         """
@@ -246,6 +251,7 @@ class Student(Policy):
         skipped = {turn for turn in turns if skip_where_zero is not None and skip_where_zero[turn] == 0}
         self._old.turns = [turn for turn in turns if turn not in self._old.past_turns]
         self._old.skipped = skipped
+        self._old.logprobs.update(old_logprobs or {})
 
         minibatches = split_minibatches(episodes, self._cfg.minibatch_turns)
         for minibatch in minibatches * epochs:

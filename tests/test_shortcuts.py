@@ -45,11 +45,11 @@ def passes(model):
     return counts
 
 
-def update(student, episodes, weights):
+def update(student, episodes, weights, old_logprobs=None):
     """The loss is -weight * ratio. Returns the gradient of each step, and the old log-probabilities that it used."""
     used = {}
     with recorded_gradients() as steps:
-        for minibatch in student.minibatches(episodes, weights):
+        for minibatch in student.minibatches(episodes, weights, old_logprobs=old_logprobs):
             for batch in minibatch:
                 new, old = student.new_and_old_logprobs(batch)
                 used |= zip(batch.turns, old.split([len(turn.reply) for turn in batch.turns]), strict=True)
@@ -102,17 +102,19 @@ def test_one_step_takes_one_pass_over_the_distinct_tokens_and_so_does_a_teacher(
     assert counts[0] == counts[1] == [distinct(turns_of(episodes))]
 
 
+@pytest.mark.parametrize("scored_first", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_in_later_steps_the_old_policy_is_still_the_one_before_the_first(student, seed):
+def test_in_later_steps_the_old_policy_is_still_the_one_before_the_first(student, seed, scored_first):
     episodes, plain = random_episodes(seed, 10), plain_model(student)
     ours = Student(Settings(student, minibatch_turns=5, lr=1e-2))
     weights = dict.fromkeys(turns_of(episodes), 1.0)
     for _ in range(2):  # the second update must take nothing over from the first
         plain.load_state_dict(ours.model.state_dict())
+        scores = ours.score(episodes) if scored_first else None
         counts = passes(ours.model)
-        steps, old = update(ours, episodes, weights)
+        steps, old = update(ours, episodes, weights, scores)
         ours.take_metrics()
-        assert len(steps) > 1 and len(counts) == len(steps) + 1
+        assert len(steps) > 1 and len(counts) == len(steps) + (not scored_first)
         for turn in weights:
             torch.testing.assert_close(old[turn], naive_logprobs(plain, turn), atol=1e-4, rtol=0)
 
