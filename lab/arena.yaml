@@ -8,49 +8,43 @@ every_run: --seed 70$n --save_every 0 --eval_every 0  # seeds 701 to 708; tuning
 
 settings:
   sparse:  # meets the premises of GATS, OVCSD and the hints. 20 updates of 5 to 8 optimiser steps
-    label: sparse (premises hold)
+    label: "sparse start, GRPO-trained teacher"
     flags: >
       --env $here/arena/games.py --student tiny-alfworld-reader --max_turns 12
       --env_args '{"types": ["clean", "heat", "cool"]}' --updates 20 --tasks_per_update 4 --group_size 8
       --minibatch_turns 48 --eval_tasks 274 --eval_samples 2 --eval_temperature 0.4 --parallel_episodes 256
     tuning: --env_args.test tuning --eval_samples 6
   early:  # meets none of the three. 17 updates of 6 to 8 optimiser steps
-    label: under-trained (premises fail)
+    label: "under-trained start, imitating teacher"
     flags: >
       --env $here/arena/games.py --student tiny-alfworld-early --max_turns 30 --updates 17 --tasks_per_update 4
       --group_size 8 --minibatch_turns 96 --eval_tasks 274 --eval_samples 1 --eval_temperature 0.4 --parallel_episodes 256
     tuning: --env_args.test tuning --eval_samples 2
-  habits:  # the same teacher, for a student that can follow it. 17 updates of 6 to 9 optimiser steps
-    label: bad habits
-    flags: >
-      --env $here/arena/games.py --student tiny-alfworld --max_turns 30 --updates 17 --tasks_per_update 4
-      --group_size 8 --minibatch_turns 64 --eval_tasks 274 --eval_samples 1 --eval_temperature 0.4 --parallel_episodes 256
-    tuning: --env_args.test tuning --eval_samples 2
-  cold:  # the same two models in 10 turns, where the teacher is hardly ahead. 20 updates of 6 or 7 optimiser steps
-    label: cold
+  cold:  # meets none either. In 10 turns, the teacher is hardly ahead. 20 updates of 6 or 7 optimiser steps
+    label: "cold start, imitating teacher"
     flags: >
       --env $here/arena/games.py --student tiny-alfworld --max_turns 10
       --env_args '{"types": ["clean", "heat", "cool", "pick_two"]}' --updates 20 --tasks_per_update 4 --group_size 8
       --minibatch_turns 48 --eval_tasks 274 --eval_samples 2 --eval_temperature 0.4 --parallel_episodes 256
     tuning: --env_args.test tuning --eval_samples 4
   four_tiers:  # trains in world 70$n, and is tested on a stream of all 96 chores of world 80$n
-    label: four tiers (premise holds)
+    label: "chores, with misleading notes"
     flags: >
-      --student tiny-evolver-tiers --stream_tasks 576 --tasks_per_update 4 --eval_samples 1 --eval_wave 12 --env mix
+      --student tiny-evolver-tiers --tasks_per_update 4 --eval_samples 1 --eval_temperature 0.7 --env mix
       --env_args '{"train": {"env": "chores", "env_args": {"world": 70$n, "mistakes": 6}},
       "test": {"env": "chores", "env_args": {"world": 80$n, "mistakes": 6}, "splits": ["train", "test"]}}'
     tuning: ""  # worlds 700 and 709
   three_tiers:
-    label: three tiers (premise fails)
+    label: "chores, with harmless notes"
     flags: >
-      --student tiny-evolver --stream_tasks 576 --tasks_per_update 4 --eval_samples 1 --eval_wave 12 --env mix
+      --student tiny-evolver --tasks_per_update 4 --eval_samples 1 --eval_temperature 0.7 --env mix
       --env_args '{"train": {"env": "chores", "env_args": {"world": 70$n, "mistakes": 6}},
       "test": {"env": "chores", "env_args": {"world": 80$n, "mistakes": 6}, "splits": ["train", "test"]}}'
     tuning: ""
 
 tuning: {seeds: [0, 9]}
 
-# Every arm that trains has four trials. The first has its paper's own values for all but the learning rate and the batch.
+# Every arm that trains has three trials. The first has its paper's own values for all but the learning rate and the batch.
 arms:
   # The teachers, as in premises.yaml. They evaluate nothing.
   teacher:
@@ -62,13 +56,29 @@ arms:
     once: true
     settings: *sparse
 
+  teacher_score:  # M_T of the imitating teacher, on the training games
+    run: >
+      baselines.sft --student tiny-alfworld-teacher --updates 0 --score_tasks 190 --group_size 1 --eval_tasks 0
+      --eval_samples 2 --seed 0
+    settings: {early: "", cold: ""}
+  teacher_test:
+    label: the teacher
+    run: baselines.grpo --updates 0 --student tiny-alfworld-teacher
+    settings: {sparse: --student $teacher, early: "", cold: ""}
+  small_teacher_test: {label: the smaller teacher, run: baselines.grpo --updates 0 --student $small_teacher, settings: *sparse}
+
   grpo: &grpo  # equal rollouts of the student: a teacher's, a search's and the hints' steps are free
     label: GRPO
     run: baselines.grpo
     repeats: 8
     plot: true
-    settings: &alfworld {sparse: "", early: "", habits: "", cold: ""}
-    trials: &rates [--lr 2e-4, --lr 1e-4, --lr 4e-4, --lr 8e-4]
+    settings:
+      sparse: ""
+      early: ""
+      cold: ""
+      four_tiers: &as_evolver --updates 31 --group_size 8 --minibatch_turns 48  # as many rollouts as OPD-Evolver
+      three_tiers: *as_evolver
+    trials: &rates [--lr 2e-4, --lr 1e-4, --lr 4e-4]
   grpo_long:  # with them counted: it also gets the teacher's 80 updates
     <<: *grpo
     label: GRPO with the teacher's rollouts too
@@ -82,7 +92,7 @@ arms:
     plot: false
     settings: *sparse
 
-  # GATS. The imitating teacher's score is as lab/arena.yaml measures it.
+  # GATS. The imitating teacher's score is as the arm teacher_score measures it.
   gats: &gats
     <<: *grpo
     label: GATS
@@ -90,7 +100,6 @@ arms:
     settings:
       sparse: --teacher $teacher
       early: --teacher tiny-alfworld-teacher --teacher_score 0.8368
-      habits: --teacher tiny-alfworld-teacher --teacher_score 0.8368
       cold: --teacher tiny-alfworld-teacher --teacher_score 0.3281
   gated: {<<: *gats, label: gated, run: baselines.gated}
   gats_small: &taught
@@ -110,23 +119,13 @@ arms:
     <<: *grpo
     label: OVCSD
     run: ovcsd --skill_check_tasks 0 --tree_every 0
-    settings: {sparse: "", early: ""}
+    settings: {sparse: "", cold: ""}
     trials:
       - --lr 2e-4 --attempts 4 --max_anchor_depth 10
-      - --lr 4e-4 --attempts 4 --max_anchor_depth 10
       - --lr 2e-4 --attempts 1 --max_anchor_depth 10
-      - --lr 4e-4 --attempts 4 --max_anchor_depth 2
-  sdar:
-    <<: *taught
-    label: SDAR
-    run: baselines.sdar --skill_check_tasks 0
-    trials:
-      - --lr 2e-4 --distill_weight 0.01
-      - --lr 4e-4 --distill_weight 0.01
-      - --lr 2e-4 --distill_weight 1
-      - --lr 4e-4 --distill_weight 0.1
+      - --lr 2e-4 --attempts 4 --max_anchor_depth 2
 
-  # Hints: trajectories with observations, at four weights, each crossed with the four rates.
+  # Hints: trajectories with observations, at four weights, each crossed with the three rates.
   weight_0: &hinted
     <<: *grpo
     label: hint alone
@@ -139,7 +138,7 @@ arms:
     label: hint at 0.99
     run: pi_selection --pi action_obs --score_tasks 0 --grpo_weight 0.99
     plot: true
-    settings: {sparse: *strong, early: --pi action}  # the under-trained start reads no other kind
+    settings: {sparse: *strong, cold: --pi action}  # the cold start reads no other kind
   weight_100: {<<: *taught, label: "no hint, at weight 1", run: pi_selection --grpo_weight 1}
 
   # The student's own rollouts, which `scores` collects and scores once, are the weak source and the pool to select from.
@@ -162,18 +161,16 @@ arms:
       sparse: >
         --pi action_obs --pool mixed --pool_rollouts 32 --pool_size 4 --score_rollouts 16 --score_tasks 88
         --utility_rollouts 0 --judge lab.arena.judge:judge --reuse $scores
-  shift: {<<: *selected, label: hint by shift, run: pi_selection --select shift}
   random: {<<: *selected, label: hint at random, run: pi_selection --select random}
 
   # OPD-Evolver: its own selector, every note and the oracle, each trained and untrained.
   evolver:
     label: trained, its own selector
-    run: opd_evolver --updates 100
+    run: opd_evolver --updates 100 --stream_tasks 576
     repeats: 8
-    settings: &chores {four_tiers: "", three_tiers: ""}
+    settings: &chores {four_tiers: --eval_wave 12, three_tiers: --eval_wave 12}
     trials:
       - --lr 1e-4 --teacher current
-      - --lr 4e-4 --teacher current
       - --lr 1e-4 --teacher frozen
       - --lr 4e-4 --teacher frozen
   trained_all: &evaluated
@@ -185,6 +182,16 @@ arms:
   untrained: {<<: *evaluated, label: "untrained, its own selector", run: opd_evolver --updates 0}
   untrained_all: {<<: *evaluated, label: "untrained, every note", run: opd_evolver --updates 0 --select_all true}
   untrained_oracle: {<<: *evaluated, label: "untrained, the oracle", run: lab.oracle}
+
+gains:
+  baseline: grpo
+  premises: premises
+  methods:
+    GATS: {arm: gats, with_costs: grpo_long, premise: GATS}
+    gated teacher: {arm: gated, with_costs: grpo_long, premise: GATS}
+    OVCSD: {arm: ovcsd, with_costs: grpo_search, premise: OVCSD}
+    hint at 0.99: {arm: weight_99, with_costs: grpo_long, premise: Hints}
+    OPD-Evolver: {arm: evolver, premise: OPD-Evolver}
 
 claims:
   - {text: GATS beats GRPO, arm: gats, above: grpo, by: 0}
@@ -200,8 +207,6 @@ claims:
   - {text: The gated teacher against GATS, arm: gated, above: gats}
   - {text: OVCSD beats GRPO, arm: ovcsd, above: grpo, by: 0}
   - {text: "The same, with the search's cost counted", arm: ovcsd, above: grpo_search, by: 0}
-  - {text: OVCSD beats SDAR, arm: ovcsd, above: sdar, by: 0}
-  - {text: SDAR against GRPO, arm: sdar, above: grpo}
   - {text: A hint at 0.99 beats GRPO, arm: weight_99, above: grpo, by: 0}
   - {text: "The same, with its source's cost counted", arm: weight_99, above: grpo_long, by: 0}
   - {text: A hint at 0.99 beats the same loss without it, arm: weight_99, above: weight_100, by: 0}
@@ -209,8 +214,8 @@ claims:
   - {text: The hint alone against GRPO, arm: weight_0, above: grpo}
   - {text: The strong source beats the weak one, arm: weight_0, above: weak, by: 0}
   - {text: Contrast selects better than chance, arm: contrast, above: random, by: 0}
-  - {text: Contrast selects better than shift, arm: contrast, above: shift, by: 0}
   - {text: "Contrast against GRPO, with the scores' cost counted", arm: contrast, above: grpo_long}
+  - {text: OPD-Evolver beats GRPO, arm: evolver, above: grpo, by: 0}
   - {text: The slow loop helps, arm: evolver, above: untrained, by: 5}
   - {text: The trained agent beats the untrained one with every note, arm: evolver, above: untrained_all, by: 0}
   - {text: The trained selector beats taking every note, arm: evolver, above: trained_all, by: 0}
