@@ -763,9 +763,9 @@ class Evolver:
             (run.folder / "checkpoint").mkdir(exist_ok=True)
             folder.write(run.folder / f"checkpoint/round-{round_number}.json", json.dumps(saved, default=vars))
 
-    def restore(self, run: Run, round_number: int) -> bool:
+    def restore(self, run_folder: Path, round_number: int) -> bool:
         """Returns whether that round has a file."""
-        file = run.folder / f"checkpoint/round-{round_number}.json"
+        file = run_folder / f"checkpoint/round-{round_number}.json"
         if not ranks.broadcast(file.exists()):  # all ranks go by what rank 0 sees
             return False
         saved = files.read_json(file)
@@ -793,7 +793,7 @@ def start_or_resume(cfg: Config, run: Run) -> Evolver:
     done = run.saved_update()
     round_number = round_and_step(cfg, done)[0] if done else 1
     state = Evolver(Memory(embedder(cfg.embedder)))
-    if state.restore(run, round_number):
+    if state.restore(run.folder, round_number):
         return state
     require(not done, f"checkpoint/round-{round_number}.json is missing. Restore it, or give another --out.")
     return Evolver(load_memory(cfg))
@@ -801,7 +801,7 @@ def start_or_resume(cfg: Config, run: Run) -> Evolver:
 
 def run_stream(cfg: Config, run: Run, player: Player, state: Evolver, round_number: int) -> None:
     """`fast_loop` over a round's training tasks, from its last checkpoint on, with a progress bar."""
-    if not state.restore(run, round_number):
+    if not state.restore(run.folder, round_number):
         state.log = Log()
     stream = run.tasks(round_number, count=cfg.stream_tasks)
     bar = tqdm(desc=f"round {round_number}", initial=len(state.log.tasks), total=len(stream), disable=ranks.RANK > 0)

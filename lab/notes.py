@@ -3,7 +3,8 @@
 A note is true if its body is a command that some chore of its world needs. `auc` is the chance that a true note has a
 higher V than a false one, ties counting half, among the notes whose V is not 0. `auc_all` is among all notes, though
 most are never retrieved. Removed notes count too, and trajectories do not. `rarest_tier` is the least share that any of
-the four tiers has among the records with a value.
+the four tiers has among the records with a value. `hindsight_lead` is the success that the executor's hindsight adds
+to the run's student, which the slow loop's teacher must be able to read.
 
     python -m lab.notes --trained runs/evolver
 """
@@ -16,7 +17,9 @@ import numpy as np
 import envs
 import opd_evolver
 from common import ranks
+from common.episodes import success_rate
 from common.privileged import memory
+from common.rollouts import Player
 from common.run import Run, files, main
 from common.settings import require
 
@@ -33,6 +36,15 @@ def auc(true: list[float], false: list[float]) -> float:
     ordered = np.sort(false)
     below = np.searchsorted(ordered, true, "left") + np.searchsorted(ordered, true, "right")
     return float(below.mean() / (2 * len(false)))
+
+
+def hindsight_lead(cfg: Config, player: Player, trained: Path) -> float:
+    state = opd_evolver.Evolver(opd_evolver.load_memory(cfg))
+    state.restore(trained, round_number=1)
+    decisions = opd_evolver.decisions(cfg, state.memory, state.log)["execute"][-96:]
+    tasks = [decision.subject.task for decision in decisions]
+    with_hindsight = player.play_each(tasks, "hindsight", hints=[decision.hindsight for decision in decisions])
+    return success_rate(with_hindsight) - success_rate(player.play_each(tasks, "hindsight"))
 
 
 def check(cfg: Config) -> None:
@@ -57,6 +69,7 @@ def check(cfg: Config) -> None:
         metrics["valued"] = (len(valued_true) + len(valued_false)) / len(notes)
         valued_tiers = [record.tier for record in records if record.value != 0]
         metrics["rarest_tier"] = min(map(valued_tiers.count, tiers)) / len(valued_tiers)
+        metrics["hindsight_lead"] = hindsight_lead(cfg, player, trained)
         ranks.say("\n".join(f"{name}: {value:.1%}" for name, value in metrics.items()))
         run.finish(**metrics)
 

@@ -81,4 +81,5 @@ premises:
   OPD-Evolver:
     - {text: The oracle's lead over taking every note, figure: oracle.final/test, minus: every_note.final/test, at_least: 10}
     - {text: That of a rule that only reads the notes, figure: no_failures.final/test, minus: every_note.final/test, at_least: 5}
+    - {text: Success that the executor's hindsight adds, figure: notes.hindsight_lead, at_least: 30}
     - {text: The rarest tier's share of the records with a value, figure: notes.rarest_tier, at_least: 5}

@@ -72,9 +72,13 @@ def _some_notes(draw: random.Random, env: _World, task: str, most: int, truth: f
             said = command if draw.random() < truth else draw.choice(alternatives(command))
             notes.append(_note(said, _value(draw, said == command)))
     for _ in range(draw.randint(0, most) if env.keeps_trajectories else 0):
-        other = task if draw.random() < 0.5 else " ".join([*task.split()[:-1], draw.choice(THINGS)])
+        other = task if draw.random() < 0.5 else _with_any_thing(draw, task)
         notes.append(_trajectory(draw, _experience(draw, env, other, [], draw.choice([0, 0, 0.7]))))
     return notes
+
+
+def _with_any_thing(draw: random.Random, task: str) -> str:
+    return " ".join([*task.split()[:-1], draw.choice(THINGS)])
 
 
 def _trajectory(draw: random.Random, seen: evolver.Experience) -> Record:
@@ -119,7 +123,8 @@ def _experience(draw: random.Random, env: _World, task: str, notes: list[Record]
 
 
 def _execute(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exchange]]:
-    (view,) = draw.choices(["none", "notes", "skills", "hindsight"], [15, 50, 7, 28])
+    weights = [15, 50, 0, 50] if env.keeps_trajectories else [15, 50, 7, 28]
+    (view,) = draw.choices(["none", "notes", "skills", "hindsight"], weights)
     notes = _some_notes(draw, env, task, draw.choice([1, 2, 3]), 0.5 if view == "notes" else 0.8)
     hint, hinted = "", list[str]()
     if view == "notes":
@@ -129,8 +134,10 @@ def _execute(draw: random.Random, env: _World, task: str) -> tuple[str, list[Exc
         hinted = env.solution(task)[: draw.choice([1, 2, 4, 4, 4])]
         hint = " ".join(f"You can {command}." for command in hinted)
     elif view == "hindsight":
+        for _ in range(draw.randint(0, 20) if env.keeps_trajectories else 0):  # they fill most of a real hindsight
+            notes.append(_trajectory(draw, _experience(draw, env, _with_any_thing(draw, task), [], 0.2)))
         notes = [replace(note, id=id, value=draw.uniform(0.02, 0.5)) for id, note in enumerate(notes)]
-        other = task if draw.random() < 0.9 else " ".join([*task.split()[:-1], draw.choice(THINGS)])
+        other = task if draw.random() < 0.9 else _with_any_thing(draw, task)
         solved = _experience(draw, env, other, [], draw.choice([1, 1, 0.7, 0.4]))
         hint = evolver.execute_hindsight([], notes, solved if solved.success else None)
         hinted = env.solution(task) if solved.success and other == task else _commands(notes)
