@@ -367,7 +367,7 @@ def test_with_nothing_to_learn_from_a_run_still_ends(evolves):
     assert [line["optimizer_steps"] for line in lines(run / "metrics.jsonl")] == [0, 0]
 
 
-def test_hindsight_that_does_not_fit_is_left_out_and_never_cut(evolves, one_update, learned):
+def test_hindsight_that_does_not_fit_is_left_out_and_never_cut(evolves, one_update, learned, monkeypatch):
     def prompt_lengths(samples):
         """Of the teacher's last prompt in each sample."""
         lengths = []
@@ -376,6 +376,7 @@ def test_hindsight_that_does_not_fit_is_left_out_and_never_cut(evolves, one_upda
         return lengths
 
     longest = max(prompt_lengths(one_update[1]))
+    monkeypatch.setattr("common.models.context_limit", lambda _: longest)
     run = train(evolves, updates=1, max_context=longest)
     too_long = sum(length >= longest for length in prompt_lengths(learned[0]))
     (line,) = lines(run / "metrics.jsonl")
