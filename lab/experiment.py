@@ -69,6 +69,18 @@ class Correlation(_Section):
     over: dict[str, Annotated[list[str], Field(min_length=3)]] = Field(min_length=1)  # sets of arms; the last is drawn
 
 
+class Method(_Section):
+    arm: str
+    with_costs: str | None = None  # the baseline's arm that also gets the steps of this one's teacher, search or hints
+    premise: str | None = None  # its name among the premises
+
+
+class Gains(_Section):
+    baseline: str  # an arm that runs in every setting
+    premises: str  # the shipped experiment that measures them, in settings of the same names
+    methods: dict[str, Method] = Field(min_length=1)  # by label
+
+
 class Job(NamedTuple):
     """One run of an arm."""
 
@@ -96,6 +108,7 @@ class Experiment(_Section):
     columns: dict[str, str] = {}  # a key of a record's figures -> its heading in the table of arms
     figures: dict[str, str] = {}  # ARM.KEY, a share in that arm's figures -> its text
     premises: dict[str, list[Condition]] = {}  # by name: what must all hold in a setting
+    gains: Gains | None = None  # the table begins with these, and the figure shows them
     gap_test: GapTest | None = None
     correlation: Correlation | None = None
     along_stream: bool = False  # curves are of final test success along the stream of tasks, instead of training
@@ -220,6 +233,12 @@ def _check_report(experiment: Experiment) -> None:
         is_known = claim.measure in measures + at_budget and claim.against in (None, *measures)
         require(is_known, "A `measure` is final, one of `columns` or, with a `budget`, average or steps_saved.")
         named += [claim.arm, claim.above]
+    if experiment.gains:
+        is_shipped = Path(__file__).with_name("results").joinpath(experiment.gains.premises, "runs.jsonl").is_file()
+        require(is_shipped, f"`gains` needs the premises of an experiment in lab/, not {experiment.gains.premises}.")
+        in_every_setting.append(experiment.gains.baseline)
+        for method in experiment.gains.methods.values():
+            named += [method.arm, method.with_costs or method.arm]
     if experiment.gap_test:
         in_every_setting += [experiment.gap_test.teacher, *chain(*experiment.gap_test.pairs)]
     if experiment.correlation:

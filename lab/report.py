@@ -12,16 +12,17 @@ from common import model_names
 from common.run import resolve
 from common.run.files import Record
 from common.settings import require
-from lab.experiment import Claim, Condition, Experiment, GapTest
+from lab.experiment import Condition, Experiment, GapTest
 from tools.summary import draw_mean, interval, markdown, radius, read_at, shown
 
 Runs = dict[str, list[Record]]  # of one setting: by arm, in the order of their repeats
 
 _COSTS = {
     "rollouts": "rollouts",
+    "env_steps": "environment steps",
+    "search_steps": "of those, in OVCSD's search",
+    "hint_steps": "further steps for hints",
     "optimizer_steps": "optimiser steps",
-    "search_steps": "steps of OVCSD's search",
-    "hint_steps": "steps for hints, on top of the budget",
     "seconds": "seconds",
 }
 _CLAIMS_NOTE = """\
@@ -40,7 +41,7 @@ A claim of *at most* holds if its whole interval is at or below the target, and 
 # Measures and their statistics
 
 
-def _runs(experiment: Experiment, records: list[Record], setting: str, tuning: bool = False) -> Runs:
+def runs_in(experiment: Experiment, records: list[Record], setting: str, tuning: bool = False) -> Runs:
     runs = defaultdict(list)
     for run in sorted(records, key=lambda run: run["n"]):
         if run.get("setting", "") == setting and run.get("tuning", False) == tuning:
@@ -58,14 +59,14 @@ def _at_budget(run: Record, budget: int) -> Record:
     return run | {"curve": 100 * curve, "final": float(curve[-1]), "average": float(curve.mean())}
 
 
-def _points(runs: list[Record], measure: str) -> list[float]:
+def points(runs: list[Record], measure: str) -> list[float]:
     """Each run's measure, times 100."""
-    points = []
+    found = []
     for run in runs:
         values = run if measure in ("before", "final", "average") else run["figures"]
         require(measure in values, f"The result.json of the arm {run['arm']} has no metric {measure}.")
-        points.append(100 * values[measure])
-    return points
+        found.append(100 * values[measure])
+    return found
 
 
 def _trial_scores(experiment: Experiment, tuned: Runs, arm: str) -> list[float]:
@@ -73,7 +74,7 @@ def _trial_scores(experiment: Experiment, tuned: Runs, arm: str) -> list[float]:
     scores = []
     for trial in range(len(experiment.arms[arm].trials)):
         runs = [run for run in tuned[arm] if run["trial"] == trial]
-        scores.append(fmean(_points(runs, "average" if experiment.budget else "final")))
+        scores.append(fmean(points(runs, "average" if experiment.budget else "final")))
     return scores
 
 
@@ -81,7 +82,7 @@ def best_trials(experiment: Experiment, records: list[Record]) -> dict[tuple[str
     """By setting and arm. The first of equals wins."""
     best = {}
     for setting in experiment.settings:
-        tuned = _runs(experiment, records, setting, tuning=True)
+        tuned = runs_in(experiment, records, setting, tuning=True)
         families = {name: arm.family or name for name, arm in experiment.arms_in(setting).items() if arm.trials}
         for name, family in families.items():
             scores = [_trial_scores(experiment, tuned, other) for other in families if families[other] == family]
@@ -89,19 +90,19 @@ def best_trials(experiment: Experiment, records: list[Record]) -> dict[tuple[str
     return best
 
 
-def _differences(runs: Runs, claim: Claim) -> list[float]:
-    """In points, for each repeat that both arms have."""
-    count = min(len(runs[claim.arm]), len(runs[claim.above]))
-    first, second = runs[claim.arm][:count], runs[claim.above][:count]
-    if claim.measure == "steps_saved":
+def differences(runs: Runs, arm: str, above: str, measure: str = "final", against: str | None = None) -> list[float]:
+    """In points, for each repeat that both arms have. `against` is the measure of `above`, if that is another."""
+    count = min(len(runs[arm]), len(runs[above]))
+    first, second = runs[arm][:count], runs[above][:count]
+    if measure == "steps_saved":
         # The share of the first curve, from its end backwards, that never falls below where the second one ends.
         is_above = [ours["curve"][::-1] >= other["curve"][-1] for ours, other in zip(first, second, strict=True)]
         return (100 * np.cumprod(is_above, 1).mean(1)).tolist()
-    return np.subtract(_points(first, claim.measure), _points(second, claim.against or claim.measure)).tolist()
+    return np.subtract(points(first, measure), points(second, against or measure)).tolist()
 
 
-def verdict(differences: list[float], by: float | None, at_most: float | None = None) -> str:
-    centre, low, high = interval(differences)
+def verdict(found: list[float], by: float | None, at_most: float | None = None) -> str:
+    centre, low, high = interval(found)
     if at_most is not None:
         holds, fails = high <= at_most, low > at_most
     elif by is not None:
@@ -116,10 +117,10 @@ def verdict(differences: list[float], by: float | None, at_most: float | None = 
 def _gap_points(test: GapTest, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
     """The teacher's lead over each checkpoint, and what distilling from it gained: (checkpoints, repeats) each."""
     count = min(len(runs[arm]) for pair in test.pairs for arm in [test.teacher, *pair])
-    teacher = _points(runs[test.teacher][:count], "final")
-    before = [_points(runs[arm][:count], "before") for arm, _ in test.pairs]
-    with_teacher = [_points(runs[arm][:count], "final") for arm, _ in test.pairs]
-    alone = [_points(runs[arm][:count], "final") for _, arm in test.pairs]
+    teacher = points(runs[test.teacher][:count], "final")
+    before = [points(runs[arm][:count], "before") for arm, _ in test.pairs]
+    with_teacher = [points(runs[arm][:count], "final") for arm, _ in test.pairs]
+    alone = [points(runs[arm][:count], "final") for _, arm in test.pairs]
     return np.subtract(teacher, before), np.subtract(with_teacher, alone)
 
 
@@ -137,21 +138,22 @@ def rank_correlation(first: list[float], second: list[float]) -> float:
 def _correlations(runs: Runs, arms: list[str], score: str) -> list[float]:
     """Of the score with final success, for each repeat that all these arms have."""
     repeats = [list(repeat) for repeat in zip(*(runs[arm] for arm in arms), strict=False)]
-    return [rank_correlation(_points(repeat, score), _points(repeat, "final")) for repeat in repeats]
+    return [rank_correlation(points(repeat, score), points(repeat, "final")) for repeat in repeats]
 
 
 # The table
 
 
-def table(experiment: Experiment, records: list[Record]) -> str:
-    by_setting = {setting: _runs(experiment, records, setting) for setting in experiment.settings}
-    parts = [f"# {experiment.title}", _provenance(records)]
+def table(experiment: Experiment, records: list[Record], summary: str = "") -> str:
+    """A `summary` comes first, in place of the overview of the settings."""
+    by_setting = {setting: runs_in(experiment, records, setting) for setting in experiment.settings}
+    parts = [f"# {experiment.title}", summary, _provenance(records)]
     for name, conditions in experiment.premises.items():
         parts += [f"## {name}", _premise_table(experiment, conditions, by_setting)]
-    if len(by_setting) > 1 and any(arm.label for arm in experiment.arms.values()):
+    if not summary and len(by_setting) > 1 and any(arm.label for arm in experiment.arms.values()):
         parts.append(_overview(experiment, by_setting))
     for setting, runs in by_setting.items():
-        tuned = _runs(experiment, records, setting, tuning=True)
+        tuned = runs_in(experiment, records, setting, tuning=True)
         tables = [_arms_table(experiment, runs, tuned), *_further_tables(experiment, runs)]
         if setting and any(tables):
             parts.append(f"## {experiment.settings[setting].label}")
@@ -178,10 +180,10 @@ def _provenance(records: list[Record]) -> str:
 def _measured(runs: Runs, figure: str) -> list[float]:
     """ARM.KEY in each repeat, times 100. It is empty where that was not measured."""
     arm, _, key = figure.rpartition(".")
-    return _points([run for run in runs.get(arm, []) if key in run["figures"]], key)
+    return points([run for run in runs.get(arm, []) if key in run["figures"]], key)
 
 
-def _check(condition: Condition, runs: Runs) -> tuple[str | None, bool]:
+def check(condition: Condition, runs: Runs) -> tuple[str | None, bool]:
     """The condition's cell, and whether its mean is within the bounds. What was not measured does not hold."""
     values = _measured(runs, condition.figure)
     if condition.minus:
@@ -201,7 +203,7 @@ def _premise_table(experiment: Experiment, conditions: list[Condition], by_setti
     columns: list[list[str | None]] = [["condition, in % or points", *(c.text for c in conditions), "**the premise**"]]
     columns.append(["target", *targets, None])
     for setting, runs in by_setting.items():
-        cells, holding = zip(*(_check(condition, runs) for condition in conditions), strict=True)
+        cells, holding = zip(*(check(condition, runs) for condition in conditions), strict=True)
         if any(cells):
             columns.append([experiment.settings[setting].label, *cells, "**holds**" if all(holding) else "**fails**"])
     header, *rows = zip(*columns, strict=True)
@@ -215,9 +217,9 @@ def _overview(experiment: Experiment, by_setting: dict[str, Runs]) -> str:
     lines.insert(0, ("*before training*", lines[0][1], "before", "before"))
     rows = []
     for label, name, measure, overall_measure in lines:
-        cells = [shown(_points(runs[name], measure), ".1f") if name in runs else None for runs in by_setting.values()]
+        cells = [shown(points(runs[name], measure), ".1f") if name in runs else None for runs in by_setting.values()]
         if all(cells):
-            means = np.mean([_points(runs[name], overall_measure) for runs in by_setting.values()], 0)
+            means = np.mean([points(runs[name], overall_measure) for runs in by_setting.values()], 0)
             rows.append([label, *cells, shown(means.tolist(), ".1f")])
         else:
             rows.append([label, *cells, None])
@@ -231,12 +233,12 @@ def _arms_table(experiment: Experiment, runs: Runs, tuned: Runs) -> str:
     rows = []
     for name, label in labels.items():
         row: dict[str, object] = {"arm": label, "runs": len(runs[name])}
-        row["test success, % (95% interval)"] = shown(_points(runs[name], "final"), ".1f")
+        row["test success, % (95% interval)"] = shown(points(runs[name], "final"), ".1f")
         if experiment.budget:
-            row["average"] = shown(_points(runs[name], "average"), ".1f")
+            row["average"] = shown(points(runs[name], "average"), ".1f")
         for key, heading in experiment.columns.items():
             known = [run for run in runs[name] if key in run["figures"]]
-            row[heading] = f"{fmean(_points(known, key)):.1f}" if known else None
+            row[heading] = f"{fmean(points(known, key)):.1f}" if known else None
         for key, heading in _COSTS.items():
             if all(key in run for run in every_run) and any(run[key] for run in every_run):
                 row[heading] = f"{fmean(run[key] for run in runs[name]):,.0f}"
@@ -265,7 +267,7 @@ def _further_tables(experiment: Experiment, runs: Runs) -> list[str]:
     claims, correlations, gaps, metrics = [], [], [], []
     for claim in experiment.claims:
         if claim.arm in runs and claim.above in runs:
-            found = _differences(runs, claim)
+            found = differences(runs, claim.arm, claim.above, claim.measure, claim.against)
             target = None if claim.by is None else f"{claim.by:g}"
             if claim.at_most is not None:
                 target = f"at most {claim.at_most:g}"
@@ -286,7 +288,7 @@ def _further_tables(experiment: Experiment, runs: Runs) -> list[str]:
     for figure, text in experiment.figures.items():
         arm, _, key = figure.rpartition(".")
         if arm in runs:
-            metrics.append([text, len(runs[arm]), shown(_points(runs[arm], key), ".1f")])
+            metrics.append([text, len(runs[arm]), shown(points(runs[arm], key), ".1f")])
     tables = [
         (["claim", "pairs", "difference (95% interval)", "target", "verdict"], claims),
         (["rank correlation with test success", "runs", *(experiment.columns[s] for s in scores)], correlations),
@@ -316,11 +318,11 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     grid = figure.subplots(len(experiment.settings), len(panels), squeeze=False)
     for setting, row in zip(experiment.settings, grid, strict=True):
         axes = dict(zip(panels, row, strict=True))
-        runs = _runs(experiment, records, setting)
+        runs = runs_in(experiment, records, setting)
         names = [name for name in arms if name in runs]
         held_out = all(len(runs[name][0].get("evaluated_at", [])) > 2 for name in names if arms[name].plot)
         for height, name in enumerate(names):
-            finals = _points(runs[name], "final")
+            finals = points(runs[name], "final")
             axes["finals"].plot(finals, [height] * len(finals), ".", color=colours[name], alpha=0.4)
             axes["finals"].errorbar(fmean(finals), height, xerr=radius(finals), fmt="o", color=colours[name], capsize=3)
             if arms[name].plot:
@@ -348,7 +350,7 @@ def _draw_curve(axes: Any, experiment: Experiment, runs: list[Record], held_out:
             parts = np.array_split(np.arange(len(curve)), min(8, len(curve)))
             axes.plot([part.mean() + 1 for part in parts], [curve[part].mean() for part in parts], ".-", **style)
         else:  # without a memory, the order of tasks does not matter
-            axes.axhline(fmean(_points(runs, "final")), linestyle="--", **style)
+            axes.axhline(fmean(points(runs, "final")), linestyle="--", **style)
     elif experiment.budget:
         axes.set(xlabel="environment steps", ylabel="test success, %")
         steps = np.linspace(0, experiment.budget, len(runs[0]["curve"]))
@@ -379,7 +381,7 @@ def _draw_score(axes: Any, experiment: Experiment, runs: Runs, score: str, colou
     assert experiment.correlation
     *_, arms = experiment.correlation.over.values()
     for name in arms:
-        x, y = _points(runs[name], score), _points(runs[name], "final")
+        x, y = points(runs[name], score), points(runs[name], "final")
         axes.plot(x, y, ".", color=colours.get(name, "black"), alpha=0.3)
         axes.plot(fmean(x), fmean(y), "o", color=colours.get(name, "black"))
     title = f"Rank correlation {fmean(_correlations(runs, arms, score)):+.2f}"

@@ -11,7 +11,7 @@ from common.run.files import Record, read_lines
 from common.settings import require
 from envs import UsageError
 from envs.redaction import print_any_text
-from lab import report, runner
+from lab import gains, report, runner
 from lab.experiment import Experiment, Job, read
 
 _LAB = Path(__file__).parent
@@ -59,8 +59,11 @@ def reproduce(
         records += records_of(finals, [job for job in finals if job.arm in chosen])
 
         folder.write(out / "runs.jsonl", "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
-        folder.write(out / "table.md", report.table(experiment, records))
-        if any(arm.label for arm in experiment.arms.values()):
+        summary = gains.table(experiment, records) if experiment.gains else ""
+        folder.write(out / "table.md", report.table(experiment, records, summary))
+        if experiment.gains:
+            gains.draw(experiment, records, out / "figure.png")
+        elif any(arm.label for arm in experiment.arms.values()):
             report.draw(experiment, records, out / "figure.png")
     return out
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from statistics import fmean
 from string import Template
 from typing import Any
 
@@ -178,15 +177,6 @@ def _record(experiment: Experiment, job: Job, run: Path, earlier: dict[Job, Reco
 
     def total(key: str) -> float:
         return sum(line.get(key, 0) for line in metrics)
-
-    figures["valid/before"] = tests[0]["valid_actions"]
-    figures["valid/final"] = last_test["valid_actions"]
-    if metrics and "all_fail_groups" in metrics[0]:
-        figures["all_fail_share"] = total("all_fail_groups") / (len(metrics) * config["tasks_per_update"])
-    for key in experiment.columns:
-        if key.startswith("tasks/"):  # final success on the test tasks whose ids begin with the rest of the key
-            rates = [rate for task, rate in last_test["success_by_task"].items() if f"tasks/{task}".startswith(key)]
-            figures[key] = fmean(rates) if rates else None
 
     record |= {
         "before": result["before"]["test"],

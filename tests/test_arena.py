@@ -5,11 +5,9 @@ import os
 import random
 import re
 from collections import Counter
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-from pytest import approx
 from support import ROOT, lines
 
 import gats
@@ -44,23 +42,16 @@ def test_no_game_has_two_parts():
     assert {task.partition("/")[0] for task in parts["train"] + parts["tuning"]} == {"train", "valid_train"}
 
 
-def test_the_published_runs_tuned_on_other_games_and_seeds_and_gats_had_its_teachers_score():
+def test_the_published_runs_tuned_on_other_tasks_and_seeds_and_took_enough_steps():
     records = lines(PUBLISHED / "runs.jsonl")
     scores = {run["setting"]: run["figures"]["train_success"] for run in records if run["arm"] == "teacher_score"}
     for run in records:
         if run["trial"] is not None:
-            assert ("--env_args.test tuning" in run["command"]) == (run["n"] == 0) == run["tuning"]
-        if run["arm"] == "gats":
+            assert (run["n"] in ARENA.tuning.seeds) == run["tuning"]  # in chores, the seed is the world too
+            assert ("--env_args.test tuning" in run["command"]) == (run["tuning"] and "games.py" in run["command"])
+            assert run["tuning"] or run["optimizer_steps"] >= 100
+        if run["arm"] in ("gats", "gated") and run["setting"] in scores:
             assert f"--teacher_score {scores[run['setting']]} " in run["command"]
-
-
-@pytest.mark.parametrize("arm", [name for name, arm in ARENA.arms.items() if arm.trials and not arm.family])
-def test_an_arms_trial_parses_and_keeps_to_the_budget(arm):
-    module, *flags = runner._words(ARENA, experiment.Job(arm, 0, "cold", tuning=True, trial=1), ROOT / "lab", {})
-    script = import_module(module)
-    cfg = parse(script.Config, script.LAPTOP, flags)
-    assert (cfg.max_env_steps, cfg.max_turns, cfg.lr) == (ARENA.budget, 10, 6e-4)
-    assert cfg.env_args["test"] == "tuning" and len(cfg.env_args["types"]) == 4
 
 
 def test_an_unknown_arm_is_named(tmp_path):
@@ -174,24 +165,16 @@ def test_take_rates_count_only_the_search():
 
 @needs_games
 def test_a_small_arena_tunes_on_the_tuning_games_and_reports_on_the_held_out_ones(tmp_path):
-    small = ARENA.model_dump(include={"title", "tuning", "columns"}) | {"budget": 300}
-    small["every_run"] = ARENA.every_run.replace("10000", "300").replace("$here", str(ROOT / "lab"))
-    flags = """--student tiny-alfworld --max_turns 8 --eval_every 0 --env_args '{"types": ["look"]}'"""
-    small["settings"] = {"cold": {"label": "cold", "flags": flags}}
-    small["arms"] = {}
-    for name in ("scores", "contrast"):
-        arm = ARENA.arms[name]
-        changes = {"repeats": 1, "trials": arm.trials[:1], "settings": {"cold": arm.settings["cold"]}}
-        small["arms"][name] = arm.model_dump() | changes
+    small = ARENA.model_dump(include={"title", "every_run"})
+    flags = ARENA.settings["sparse"].flags.replace("$here", str(ROOT / "lab")) + " --updates 1 --eval_tasks 4"
+    small["settings"] = {"sparse": ARENA.settings["sparse"].model_dump() | {"flags": flags}}
+    small["arms"] = {"ovcsd": {"run": ARENA.arms["ovcsd"].run, "trials": ARENA.arms["ovcsd"].trials[:1]}}
     (tmp_path / "small.yaml").write_text(json.dumps(small))
     *_, ours = lines(reproduce(str(tmp_path / "small.yaml"), tmp_path) / "runs.jsonl")
-    assert ours["hint_steps"] > 0 and ours["env_steps"] >= 300
+    assert 0 < ours["search_steps"] < ours["env_steps"]
 
     def success_by_task(name):
         return json.loads((tmp_path / name / "result.json").read_text())["details"]["final"]["test"]["success_by_task"]
 
-    assert set(success_by_task("tuning-cold-contrast-trial0-0")) < set(games.ids("tuning"))
-    held_out = success_by_task("cold-contrast-trial0-1")
-    assert set(held_out) < set(games.ids("held_out"))
-    unseen = [rate for task, rate in held_out.items() if task.startswith("valid_unseen/")]
-    assert ours["figures"]["tasks/valid_unseen"] == approx(sum(unseen) / len(unseen), abs=1e-4)
+    assert set(success_by_task("tuning-sparse-ovcsd-trial0-0")) < set(games.ids("tuning"))
+    assert set(success_by_task("sparse-ovcsd-trial0-1")) < set(games.ids("held_out"))

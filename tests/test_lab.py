@@ -23,7 +23,7 @@ from common.privileged.memory import Record
 from common.run import Run, parse, resolve
 from common.run.metrics import summarize
 from envs import UsageError
-from lab import oracle, pretrain, report, runner
+from lab import gains, oracle, pretrain, report, runner
 from lab.experiment import Experiment, Job
 from lab.reproduce import reproduce
 from tools.summary import interval
@@ -226,6 +226,27 @@ def test_a_premise_holds_only_where_all_its_conditions_were_measured_and_met():
     ]
 
 
+def test_gains_are_paired_with_the_baseline_of_each_setting_and_beside_its_premises(tmp_path):
+    methods = {"M": {"arm": "a", "with_costs": "long", "premise": "GATS"}, "N": {"arm": "b"}}
+    settings = {name: {"label": name, "flags": ""} for name in ("sparse", "early")}
+    summary = {"baseline": "base", "premises": "premises", "methods": methods}
+    plan = experiment_of(["base", "long", "a", "b"], settings=settings, gains=summary)
+    records = []
+    for n, level in enumerate([0.5, 0.8, 0.2]):
+        sparse = {"base": level, "long": level + 0.12, "a": level + 0.11 + n / 100}
+        early = {"base": level, "a": level - 0.2, "b": level + 0.03}
+        for setting, finals in {"sparse": sparse, "early": early}.items():
+            records += [record(arm, n, final, before=0.1) | {"setting": setting} for arm, final in finals.items()]
+    random.Random(0).shuffle(records)
+    assert gains.table(plan, records).splitlines()[4:8] == [
+        "| sparse | GATS, OVCSD, Hints | 10% to 50% | **+12.0 (+9.5 to +14.5)** | |",
+        "| the same, costs counted | GATS, OVCSD, Hints | | +0.0 (-2.5 to +2.5) | |",
+        "| early | none | 10% to 50% | **-20.0 (-20.0 to -20.0)** | **+3.0 (+3.0 to +3.0)** |",
+        "| *the mean of its settings, costs not counted* | | | **-4.0 (-5.2 to -2.8)** | **+3.0 (+3.0 to +3.0)** |",
+    ]
+    gains.draw(plan, records, tmp_path / "figure.png")
+
+
 def test_the_oracle_takes_only_what_is_all_true_and_the_readable_rule_all_but_failures():
     needed = ["take the cup from the box", "put the cup in the bag"]
     bodies = [needed[0], "take the cup from the bag", f"solved by {needed[0]}; {needed[1]}"]
@@ -262,9 +283,8 @@ success = float(flags["--level"]) - (float(flags["--slip"]) if flags["--on"] == 
 out = pathlib.Path(flags["--out"])
 out.mkdir()
 (out / "config.yaml").write_text("{student: s, tasks_per_update: 1, group_size: 1}")
-test = {"success": success, "valid_actions": 1.0, "success_by_task": {"near/1": 1.0, "far/1": 0.5, "far/2": 0.0}}
-(out / "evaluations.jsonl").write_text(json.dumps({"update": 0, "splits": {"test": test}}))
-result = {"updates": 0, "before": {"test": 0.0}, "final": {"test": success}, "flags": flags}
+(out / "evaluations.jsonl").write_text(json.dumps({"update": 0, "splits": {"test": {"success": success}}}))
+result = {"updates": 0, "before": {"test": 0.0}, "final": {"test": success}, "far": 0.25, "flags": flags}
 (out / "result.json").write_text(json.dumps(result))
 """
 TUNED = """\
@@ -272,7 +292,7 @@ title: T
 every_run: --seed $n
 settings: {easy: {label: Easy, flags: --world 1}, hard: {label: Hard, flags: --world 2, tuning: --on tuning --world 3}}
 tuning: {flags: --on tuning, seeds: [0, 100]}
-columns: {tasks/far: far}
+columns: {far: far}
 arms:
   teacher: {run: script --seed 0, once: true}
   a: {run: script --teacher $teacher, label: A, repeats: 2, trials: [--level 0.9 --slip 0.8, --level 0.5]}
@@ -329,7 +349,7 @@ def test_a_run_of_other_code_is_taken_only_on_request(script, tmp_path, capsys):
     reproduce(str(plan), out)
     script.write_text(SCRIPT + "# a comment\n")
     reproduce(str(plan), out)
-    script.write_text(SCRIPT.replace("1.0", "0.9"))
+    script.write_text(SCRIPT.replace("0.25", "0.5"))
     with pytest.raises(UsageError, match="script changed after 1 runs"):
         reproduce(str(plan), out)
     reproduce(str(plan), out, stale_ok=True)
@@ -357,8 +377,6 @@ def test_an_experiment_runs_its_commands_resumes_and_refuses_stale_runs(tmp_path
         "before/test": run["before"],
         "final/test": run["final"],
         "teacher_score": 0.5,
-        "valid/before": approx(0.9, abs=0.2),
-        "valid/final": approx(0.9, abs=0.2),
     }
     assert run["rollouts"] == 64 and "world: 1" in (out / "gats-1" / "config.yaml").read_text()
     assert "| It helps | 1 |" in (out / "table.md").read_text() and (out / "figure.png").stat().st_size > 5000
@@ -423,6 +441,8 @@ def test_ctrl_c_ends_every_run_and_the_same_command_resumes(tmp_path):
         ("label: ", "trials: [--lr 1], label: ", "cannot have trials"),
         ("claims:", "premises: {P: [{text: a, figure: gats.share}]}\nclaims:", "`at_least` or `at_most`"),
         ("claims:", "premises: {P: [{text: a, figure: gats.x, minus: ppo.x, at_most: 1}]}\nclaims:", "have: ppo"),
+        ("claims:", "gains: {baseline: teacher, premises: x, methods: {G: {arm: gats}}}\nclaims:", "lab/, not x"),
+        ("claims:", "gains: {baseline: ppo, premises: premises, methods: {G: {arm: gats}}}\nclaims:", "have: ppo"),
         ("arms:", "arms: [", "is not an experiment"),
     ],
 )
