@@ -85,10 +85,10 @@ arms:
     run: baselines.grpo --updates 100
     plot: false
     settings: *sparse
-  grpo_search:  # the search took 32 to 41% of OVCSD's steps in arena.yaml; the table shows what it takes here
+  grpo_search:  # in tuning, OVCSD took as many environment steps as 23 or 24 updates of GRPO
     <<: *grpo
     label: GRPO with the search's steps too
-    run: baselines.grpo --updates 32
+    run: baselines.grpo --updates 24
     plot: false
     settings: *sparse
 
