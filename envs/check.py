@@ -47,6 +47,8 @@ def _checks(here: Pool, elsewhere: Pool, tasks_per_split: int) -> Iterator[bool]
     repeated = [task for task, count in counts.items() if count > 1]
     yield _report(not repeated, f"tasks listed more than once, within or across splits: {repeated[:3] or 'none'}")
     tasks = [task for ids in splits.values() for task in random.Random(0).sample(ids, min(tasks_per_split, len(ids)))]
+    if len(tasks) < len(counts):
+        _say(f"The checks below take a sample of {len(tasks)} tasks.")
     for task in tasks:
         as_schemas(env.task_tools(task))  # refuses what is no schema
     if env.without_reward:

@@ -74,7 +74,13 @@ def check_models(cfg: Settings, machine: Machine) -> None:
     for name, use in [(cfg.student, "student"), *cfg.other_models()]:
         if use == "embedder":  # it need not be a causal model
             continue
-        config = models.load_config(budget.base_of(name))
+        try:
+            config = models.load_config(budget.base_of(name))
+        except envs.UsageError as error:
+            role = "the student" if use == "student" else "a further model of the script, such as its --teacher"
+            raise envs.UsageError(
+                f"{error}\nIt is {role}. For a plan, a folder with its config.json will do."
+            ) from None
         require(
             use == "served" or not getattr(config, "quantization_config", None),
             f"{name} is quantised, and cannot be trained or score replies. Use its unquantised version.",
@@ -160,8 +166,9 @@ def report(cfg: Settings, machine: Machine) -> dict[str, Any]:
         seconds, assumed = update_seconds(cfg, machine, plan)
         parts = ", ".join(f"{value:.0f} s {phase}" for phase, value in seconds.items() if value)
         print(f"On H100s at {_SHARE_OF_PEAK:.0%} of their peak, an update takes roughly: {parts}.")
-        print(f"That assumes {assumed}, and no wait for the environment or a server.")
         summary["update_seconds"] = round(sum(seconds.values()))
+        print(f"The student's {cfg.updates} updates take {cfg.updates * sum(seconds.values()) / 3600:.1f} hours.")
+        print(f"That assumes {assumed}, and no wait for the environment or a server.")
     return summary | plan.chosen | {"error": "\n".join(errors) or None}
 
 
