@@ -115,3 +115,23 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
         "A dot is filled where the paper's premise holds."
     )
     figure.savefig(path, dpi=100)
+
+
+def draw_curves(experiment: Experiment, records: list[Record], folder: Path) -> None:
+    """ARM.png for each method: its success beside the baseline's, with a panel for each setting in which it ran."""
+    from matplotlib.figure import Figure
+
+    assert experiment.gains
+    baseline = experiment.gains.baseline
+    for number, (label, method) in enumerate(experiment.gains.methods.items()):
+        settings = [name for name in experiment.settings if method.arm in experiment.arms_in(name)]
+        figure = Figure(figsize=(3.6 * len(settings), 3), layout="constrained")
+        for name, axes in zip(settings, figure.subplots(1, len(settings), squeeze=False)[0], strict=True):
+            runs = report.runs_in(experiment, records, name)
+            has_memory = "stream" in runs[method.arm][0]
+            lines = [(method.arm, label, f"C{number}"), (baseline, experiment.arms[baseline].label, "grey")]
+            for arm, text, colour in lines:
+                report.draw_curve(axes, experiment, runs[arm], False, has_memory, label=text, color=colour)
+            axes.set_title(experiment.settings[name].label, fontsize="medium")
+            axes.xaxis.get_major_locator().set_params(integer=True)
+        figure.savefig(folder / f"{method.arm}.png", dpi=100)

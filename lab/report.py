@@ -327,7 +327,7 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
             axes["finals"].errorbar(fmean(finals), height, xerr=radius(finals), fmt="o", color=colours[name], capsize=3)
             if arms[name].plot:
                 style = {"color": colours[name], "label": arms[name].label}
-                _draw_curve(axes["curves"], experiment, runs[name], held_out, **style)
+                draw_curve(axes["curves"], experiment, runs[name], held_out, experiment.along_stream, **style)
         axes["finals"].set(xlabel="final test success, %: each run, and the 95% interval", xlim=(0, 100))
         axes["finals"].set_yticks(range(len(names)), [arms[name].label for name in names], fontsize="small")
         axes["finals"].invert_yaxis()
@@ -341,9 +341,11 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _draw_curve(axes: Any, experiment: Experiment, runs: list[Record], held_out: bool, **style: Any) -> None:
+def draw_curve(
+    axes: Any, experiment: Experiment, runs: list[Record], held_out: bool, along_stream: bool, **style: Any
+) -> None:
     """The mean over an arm's runs. `held_out` says that all arms were evaluated between their ends."""
-    if experiment.along_stream:
+    if along_stream:
         axes.set(xlabel="task of the stream", ylabel="test success, %")
         if "stream" in runs[0]:
             curve = np.mean([run["stream"] for run in runs], 0)
@@ -354,16 +356,16 @@ def _draw_curve(axes: Any, experiment: Experiment, runs: list[Record], held_out:
     elif experiment.budget:
         axes.set(xlabel="environment steps", ylabel="test success, %")
         steps = np.linspace(0, experiment.budget, len(runs[0]["curve"]))
-        draw_mean(axes, steps, [run["curve"] for run in runs], band=True, **style)
+        draw_mean(axes, steps, [run["curve"] for run in runs], **style)
     elif held_out:
         axes.set(xlabel="update", ylabel="test success, %")
         updates = min((run["evaluated_at"] for run in runs), key=max)
         curves = [zip(run["evaluated_at"], (rate for _, rate in run["evaluations"]), strict=True) for run in runs]
-        draw_mean(axes, updates, [100 * read_at(curve, updates) for curve in curves], band=True, **style)
+        draw_mean(axes, updates, [100 * read_at(curve, updates) for curve in curves], **style)
     else:
         axes.set(xlabel="update", ylabel="training success, %")
         count = min(len(run["curve"]) for run in runs)
-        draw_mean(axes, range(1, count + 1), [run["curve"][:count] for run in runs], band=True, **style)
+        draw_mean(axes, range(1, count + 1), [run["curve"][:count] for run in runs], **style)
     axes.set_ylim(0, 100)
     axes.legend(fontsize="small")
 

@@ -63,6 +63,7 @@ def reproduce(
         folder.write(out / "table.md", report.table(experiment, records, summary))
         if experiment.gains:
             gains.draw(experiment, records, out / "figure.png")
+            gains.draw_curves(experiment, records, out)
         elif any(arm.label for arm in experiment.arms.values()):
             report.draw(experiment, records, out / "figure.png")
     return out
@@ -114,9 +115,8 @@ def main() -> None:
     if given.publish:
         published = _LAB / "results" / given.name.lower()
         published.mkdir(parents=True, exist_ok=True)
-        for file in ("runs.jsonl", "table.md", "figure.png"):
-            if (out / file).is_file():
-                shutil.copyfile(out / file, published / file)
+        for file in [out / "runs.jsonl", out / "table.md", *out.glob("*.png")]:
+            shutil.copyfile(file, published / file.name)
     print(f"The table is in {out / 'table.md'}, beside any figure.")
 
 

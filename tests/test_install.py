@@ -32,4 +32,4 @@ def test_an_installed_copy_trains(tmp_path, source):
     launch(["-m", "gats", *flags(**short)], **where)  # with both shipped models
     assert (tmp_path / "run" / "model" / "model.safetensors").is_file()
     assert "| GATS |" in launch(["-m", "lab.reproduce", "gats", "--redraw"], **where)
-    assert "| SDAR |" in launch(["-m", "lab.reproduce", "arena", "--redraw"], **where)
+    assert "| ATOD |" in launch(["-m", "lab.reproduce", "arena", "--redraw"], **where)

@@ -214,7 +214,7 @@ def _draw(curves: list[tuple[str, list[Points]]], measure: str, axis: str, path:
             places.append(max(points[-1][0] for _, other in curves for points in other) or 1)
         values = [read_at(points, places) for points in group]
         style = {"color": COLOURS[i % len(COLOURS)], "linestyle": _DASHES[i % len(_DASHES)]}
-        draw_mean(axes, places, values, band=True, label=label, **style)
+        draw_mean(axes, places, values, label=label, **style)
     axes.set(xlabel=_AXES[axis], ylabel=printable(measure), xmargin=0)
     axes.locator_params("x", integer=True, nbins=6, steps=[1, 2, 5, 10])
     axes.xaxis.set_major_formatter("{x:,.10g}")

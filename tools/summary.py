@@ -43,11 +43,11 @@ def read_at(points: Iterable[Sequence[float]], places: Iterable[float]) -> np.nd
     return np.interp(list(places), known, values)
 
 
-def draw_mean(axes: Any, places: Any, curves: Sequence[Any], band: bool = False, **style: Any) -> None:
-    """The mean of some runs' curves on matplotlib's axes, and with `band` its interval at each place."""
+def draw_mean(axes: Any, places: Any, curves: Sequence[Any], **style: Any) -> None:
+    """The mean of some runs' curves on matplotlib's axes, in a band of its interval at each place."""
     mean = np.mean(curves, 0)
     (line,) = axes.plot(places, mean, linewidth=1.2, **style)
-    if band and len(curves) > 1:
+    if len(curves) > 1:
         reach = np.array([radius(values) for values in np.transpose(curves).tolist()])
         axes.fill_between(places, mean - reach, mean + reach, color=line.get_color(), alpha=0.18, linewidth=0)
 
