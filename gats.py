@@ -122,7 +122,7 @@ LAPTOP = {
     "save_every": 50,
     "schedule_updates": 50,
     "teacher": "tiny-teacher",
-    "teacher_updates": 28,
+    "teacher_updates": 50,  # a teacher helps only while it is well ahead
     "teacher_tasks_per_update": 24,
     "teacher_lr": 4e-4,
 }

@@ -129,25 +129,26 @@ class Config(Settings):
 LAPTOP: dict[str, Any] = {  # these replace the defaults above if the student is a tiny model, or was trained from one
     "env": "chores",
     "env_args": {"mistakes": 6},
-    "updates": 20,
-    "tasks_per_update": 8,
+    "updates": 100,
+    "tasks_per_update": 4,
     "max_turns": None,
     "max_new_tokens": 48,
     "history": "all",
     "max_context": 2048,
-    "lr": 4e-4,
+    "lr": 1e-4,
     "lora_rank": 0,
     "gradient_checkpointing": False,
     "parallel_episodes": 256,
     "eval_temperature": 0.7,
     "save_every": 50,
-    "stream_tasks": 1440,
+    "stream_tasks": 576,
     "wave": 48,
     "keep_trajectories": False,  # the tiny model cannot read them
     "embedder": "words",
     "min_similarity": 0.1,
     "maintain_every": 48,
     "listed_records": 6,
+    "teacher": "frozen",  # in the arena, this does better than the paper's `current`
 }
 
 ROLES = ("select", "execute", "write", "maintain")

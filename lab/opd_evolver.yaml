@@ -12,7 +12,11 @@ every_run: >
 along_stream: true
 
 arms:
-  evolver: {label: OPD-Evolver, repeats: 5, plot: true, run: opd_evolver --lr 4e-4 --eval_wave 12}
+  evolver:  # with the paper's teacher, and a short slow loop. arena.yaml has the laptop's defaults
+    label: OPD-Evolver
+    repeats: 5
+    plot: true
+    run: opd_evolver --updates 20 --tasks_per_update 8 --stream_tasks 1440 --teacher current --lr 4e-4 --eval_wave 12
   every_note:
     label: untrained taking every candidate
     repeats: 5

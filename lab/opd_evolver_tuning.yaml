@@ -11,7 +11,10 @@ every_run: >
   "test": {"env": "chores", "env_args": {"world": 100, "mistakes": 6}, "splits": ["train", "test"]}}'
 
 arms:
-  evolver: {label: OPD-Evolver, repeats: 1, run: opd_evolver, sweep: {teacher: [current, frozen], lr: [1e-4, 2e-4, 4e-4, 8e-4]}}
+  evolver:
+    label: OPD-Evolver
+    run: opd_evolver --updates 20 --tasks_per_update 8 --stream_tasks 1440
+    sweep: {teacher: [current, frozen], lr: [1e-4, 2e-4, 4e-4, 8e-4]}
   grpo: {label: GRPO, repeats: 1, run: baselines.grpo --updates 50, sweep: &rates {lr: [1e-4, 2e-4, 4e-4, 8e-4]}}
   skill0: {label: Skill0, repeats: 1, run: baselines.skill0 --updates 50, sweep: *rates}
   sft: {label: SFT on the expert, run: baselines.sft --updates 50 --tasks_per_update 32 --group_size 1, sweep: *rates}

@@ -65,7 +65,7 @@ def test_a_model_of_alfworld_brings_its_own_defaults_to_every_script():
     assert cfg.env_args["engine"] == "upstream" and cfg.env_args["reasoning"] is False
     assert configure(gats, student="tiny-alfworld").env_args["engine"] == "python"
     assert configure(pi_selection, student="tiny-alfworld").kinds == ["action"]
-    assert configure(opd_evolver, student="tiny-alfworld").teacher == "current"  # there it is no model
+    assert configure(opd_evolver, student="tiny-alfworld").teacher == "frozen"  # there it is no model
     assert configure(gats, student="tiny-alfworld", env=games.__file__).history == "all"
     assert configure(gats).env == "chores" and configure(pi_selection).kinds == ["action_obs"]
 

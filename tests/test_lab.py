@@ -118,10 +118,10 @@ def test_a_run_resumes_from_its_own_copy_when_the_shipped_model_changes(tmp_path
 
 @pytest.mark.slow
 def test_gats_learns_lets_go_and_passes_its_teacher(tmp_path):
-    """The regression test of learning: the demo's own settings."""
+    """The regression test of learning: the laptop's settings, with the course's weak teacher."""
     teacher, run = tmp_path / "teacher", tmp_path / "run"
     cfg = laptop(gats, "--teacher", teacher, "--eval_every", 0, "--out", run)
-    flags = ["--updates", cfg.teacher_updates, "--lr", cfg.teacher_lr, "--eval_tasks", 0]
+    flags = ["--updates", 28, "--lr", cfg.teacher_lr, "--eval_tasks", 0]
     flags += ["--tasks_per_update", cfg.teacher_tasks_per_update]
     grpo.train(laptop(grpo, "--student", "tiny-teacher", *flags, "--out", teacher))
     gats.train(cfg)

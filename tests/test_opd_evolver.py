@@ -543,7 +543,8 @@ def test_in_the_lab_memory_wins_and_the_slow_loop_teaches_the_selector_to_use_it
     parts = json.dumps(
         {"train": world, "test": world | {"env_args": {"world": 2, "mistakes": 6}, "splits": ["train", "test"]}}
     )
-    short = ["--stream_tasks=336", "--updates=10", "--lr=3e-4", "--eval_samples=1", "--eval_wave=12"]
+    short = ["--stream_tasks=336", "--updates=10", "--tasks_per_update=8", "--lr=3e-4"]
+    short += ["--eval_samples=1", "--eval_wave=12"]
     evolver.train(parse(Config, evolver.LAPTOP, [*short, "--env=mix", f"--env_args={parts}", f"--out={tmp_path}"]))
     done = result(tmp_path)
     assert min(done["rounds"][0]["parse_rates"][role] for role in ("select", "execute", "write")) > 0.9

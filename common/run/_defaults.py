@@ -12,7 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from os.path import realpath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_origin, get_type_hints
 
 from common import model_names, models, ranks
 from common.run import files, places
@@ -36,7 +36,7 @@ def for_new_run(kind: type[Settings], laptop: Values, given: Values, changes: Va
     if inherited:
         values |= inherited
     else:
-        for source, settings in _brought_by(student, values, laptop).items():
+        for source, settings in _brought_by(student, kind, laptop).items():
             _replace(values, settings, source, given)
 
     env = given.get("env", values["env"])
@@ -66,7 +66,7 @@ def began_from(student: str) -> str | None:
     return began_from(files.read_config(run)["student"])
 
 
-def _brought_by(student: str, paper: Values, laptop: Values) -> dict[str, Values]:
+def _brought_by(student: str, kind: type[Settings], laptop: Values) -> dict[str, Values]:
     """Sources 2 and 3, each under its name."""
     sources = {}
     tiny = began_from(student)
@@ -74,12 +74,16 @@ def _brought_by(student: str, paper: Values, laptop: Values) -> dict[str, Values
         sources["LAPTOP"] = laptop
         file = Path(model_names.resolve(tiny), "settings.yaml")
         own = files.load_yaml(file.read_bytes()) if file.is_file() else {}
-        # Two methods may mean different things by one name, so a method's setting counts only if its LAPTOP has it.
-        sources[tiny] = {name: value for name, value in own.items() if name in laptop or name in vars(Settings())}
+        # Two methods may mean different things by one name. So a method's setting counts only if its LAPTOP has it,
+        # and not if it is a choice among the method's own words, as OPD-Evolver's `teacher` is.
+        types = get_type_hints(kind)
+        known = [name for name in own if name in laptop or name in vars(Settings())]
+        sources[tiny] = {name: own[name] for name in known if get_origin(types[name]) is not Literal}
     stored = places.settings_of(student)
     if stored:
         sources[student] = {name: stored[name] for name in OF_PROMPTS if name in stored}
-        sources[student]["max_context"] = max(stored["max_context"], (paper | sources.get("LAPTOP", {}))["max_context"])
+        script = vars(kind()) | sources.get("LAPTOP", {})
+        sources[student]["max_context"] = max(stored["max_context"], script["max_context"])
     return sources
 
 
