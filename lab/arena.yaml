@@ -87,9 +87,14 @@ arms:
     settings: *sparse
   grpo_search:  # in tuning, OVCSD took as many environment steps as 23 or 24 updates of GRPO
     <<: *grpo
-    label: GRPO with the search's steps too
+    label: "GRPO with the search's steps too, tuned anew"
     run: baselines.grpo --updates 24
     plot: false
+    settings: *sparse
+  grpo_continued:  # tuning gave grpo_search a rate that leaves it below plain GRPO, so OVCSD must beat this one too
+    label: "GRPO with the search's steps too, at GRPO's rate"
+    run: baselines.grpo --updates 24 --lr 2e-4
+    repeats: 8
     settings: *sparse
 
   # GATS. The imitating teacher's score is as the arm teacher_score measures it.
@@ -167,6 +172,7 @@ arms:
   evolver:
     label: trained, its own selector
     run: opd_evolver --updates 100 --stream_tasks 576
+    plot: true
     repeats: 8
     settings: &chores {four_tiers: --eval_wave 12, three_tiers: --eval_wave 12}
     trials:
@@ -189,9 +195,10 @@ gains:
   methods:
     GATS: {arm: gats, with_costs: grpo_long, premise: GATS}
     gated teacher: {arm: gated, with_costs: grpo_long, premise: GATS}
-    OVCSD: {arm: ovcsd, with_costs: grpo_search, premise: OVCSD}
-    hint at 0.99: {arm: weight_99, with_costs: grpo_long, premise: Hints}
+    OVCSD: {arm: ovcsd, with_costs: grpo_continued, premise: OVCSD}
+    hints with rewards: {arm: weight_99, with_costs: grpo_long, premise: Hints}
     OPD-Evolver: {arm: evolver, premise: OPD-Evolver}
+    untrained memory: {arm: untrained_all}
 
 claims:
   - {text: GATS beats GRPO, arm: gats, above: grpo, by: 0}
@@ -206,7 +213,8 @@ claims:
   - {text: "The same, with the teacher's cost counted", arm: gated, above: grpo_long, by: 0}
   - {text: The gated teacher against GATS, arm: gated, above: gats}
   - {text: OVCSD beats GRPO, arm: ovcsd, above: grpo, by: 0}
-  - {text: "The same, with the search's cost counted", arm: ovcsd, above: grpo_search, by: 0}
+  - {text: "The same, with the search's cost counted", arm: ovcsd, above: grpo_continued, by: 0}
+  - {text: "The same, against the longer GRPO that was tuned anew", arm: ovcsd, above: grpo_search}
   - {text: A hint at 0.99 beats GRPO, arm: weight_99, above: grpo, by: 0}
   - {text: "The same, with its source's cost counted", arm: weight_99, above: grpo_long, by: 0}
   - {text: A hint at 0.99 beats the same loss without it, arm: weight_99, above: weight_100, by: 0}

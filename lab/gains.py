@@ -89,7 +89,7 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     methods = experiment.gains.methods
     colours = {label: f"C{number}" for number, label in enumerate(methods)}
     rows = rows_of(experiment, records)
-    figure = Figure(figsize=(9, 1.3 + 0.22 * sum(len(row.gains) + 1 for row in rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1.3 + 0.22 * sum(len(row.gains) + 1 for row in rows)), layout="constrained")
     axes = figure.subplots()
     top, middles = 0, []
     for number, row in enumerate(rows):
@@ -99,35 +99,40 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
             colour = colours[label]
             fill = colour if methods[label].premise in row.premises else "white"
             axes.errorbar(fmean(gains), height, xerr=radius(gains), fmt="o", color=colour, markerfacecolor=fill)
-            text = f"  {label} {fmean(gains):+.0f}"
-            axes.text(max(fmean(gains) + radius(gains), 0), height, text, color=colour, va="center", fontsize="small")
+            centre, low, high = interval(gains)
+            place, side = (low, "right") if centre < 0 else (high, "left")  # away from the line at 0
+            axes.text(place, height, f"  {label} {centre:+.0f}  ", color=colour, ha=side, va="center", size="small")
         middles.append((top + bottom) / 2)
         top = bottom
     baseline = experiment.arms[experiment.gains.baseline].label
-    labels = [f"{row.label}\n({baseline}: {row.baseline})" if row.baseline else row.label for row in rows]
+    labels = [f"{row.label}\n({baseline} goes from {row.baseline})" if row.baseline else row.label for row in rows]
     axes.set_yticks(middles, labels)
     axes.tick_params(axis="y", length=0)
     axes.axvline(0, color="black", linewidth=0.8)
     left, right = axes.get_xlim()
-    axes.set(ylim=(top, 0), xlim=(left, right + 0.2 * (right - left)), title=experiment.title)  # room for the names
+    margin = 0.2 * (right - left)  # room for the names
+    axes.set(ylim=(top, 0), xlim=(left - margin, right + margin), title=experiment.title)
     axes.set_xlabel(
-        f"gain over {baseline} in test success, points, with its 95% interval\n"
-        "A dot is filled where the paper's premise holds."
+        f"gain over {baseline} in held-out success, in points, with its 95% interval\n"
+        "A filled dot: the paper's premise holds there. Costs counted: the baseline gets the method's extra steps too."
     )
     figure.savefig(path, dpi=100)
 
 
 def draw_curves(experiment: Experiment, records: list[Record], folder: Path) -> None:
-    """ARM.png for each method: its success beside the baseline's, with a panel for each setting in which it ran."""
+    """ARM.png for each method with `plot`: its success beside the baseline's, with a panel for each setting."""
     from matplotlib.figure import Figure
 
     assert experiment.gains
     baseline = experiment.gains.baseline
+    by_setting = {name: report.runs_in(experiment, records, name) for name in experiment.settings}
     for number, (label, method) in enumerate(experiment.gains.methods.items()):
-        settings = [name for name in experiment.settings if method.arm in experiment.arms_in(name)]
+        if not experiment.arms[method.arm].plot:
+            continue
+        settings = [name for name, runs in by_setting.items() if method.arm in runs]
         figure = Figure(figsize=(3.6 * len(settings), 3), layout="constrained")
         for name, axes in zip(settings, figure.subplots(1, len(settings), squeeze=False)[0], strict=True):
-            runs = report.runs_in(experiment, records, name)
+            runs = by_setting[name]
             has_memory = "stream" in runs[method.arm][0]
             lines = [(method.arm, label, f"C{number}"), (baseline, experiment.arms[baseline].label, "grey")]
             for arm, text, colour in lines:

@@ -244,7 +244,10 @@ def test_gains_are_paired_with_the_baseline_of_each_setting_and_beside_its_premi
         "| early | none | 10% to 50% | **-20.0 (-20.0 to -20.0)** | **+3.0 (+3.0 to +3.0)** |",
         "| *the mean of its settings, costs not counted* | | | **-4.0 (-5.2 to -2.8)** | **+3.0 (+3.0 to +3.0)** |",
     ]
+    plan.arms["b"].plot = True
     gains.draw(plan, records, tmp_path / "figure.png")
+    gains.draw_curves(plan, records, tmp_path)
+    assert {file.name for file in tmp_path.iterdir()} == {"figure.png", "b.png"}
 
 
 def test_the_oracle_takes_only_what_is_all_true_and_the_readable_rule_all_but_failures():
