@@ -20,7 +20,13 @@ settings:
       --env $here/arena/games.py --student tiny-alfworld-early --max_turns 30 --updates 17 --tasks_per_update 4
       --group_size 8 --minibatch_turns 96 --eval_tasks 274 --eval_samples 1 --eval_temperature 0.4 --parallel_episodes 256
     tuning: --env_args.test tuning --eval_samples 2
-  cold:  # meets none either. In 10 turns, the teacher is hardly ahead. 20 updates of 6 or 7 optimiser steps
+  habits:  # meets none either, but this student can follow the teacher. 17 updates of 6 to 9 optimiser steps
+    label: "start with bad habits, imitating teacher"
+    flags: >
+      --env $here/arena/games.py --student tiny-alfworld --max_turns 30 --updates 17 --tasks_per_update 4
+      --group_size 8 --minibatch_turns 64 --eval_tasks 274 --eval_samples 1 --eval_temperature 0.4 --parallel_episodes 256
+    tuning: --env_args.test tuning --eval_samples 2
+  cold:  # the same two models in 10 turns, where the teacher is hardly ahead. 20 updates of 6 or 7 optimiser steps
     label: "cold start, imitating teacher"
     flags: >
       --env $here/arena/games.py --student tiny-alfworld --max_turns 10
@@ -64,7 +70,7 @@ arms:
   teacher_test:
     label: the teacher
     run: baselines.grpo --updates 0 --student tiny-alfworld-teacher
-    settings: {sparse: --student $teacher, early: "", cold: ""}
+    settings: {sparse: --student $teacher, early: "", habits: "", cold: ""}
   small_teacher_test: {label: the smaller teacher, run: baselines.grpo --updates 0 --student $small_teacher, settings: *sparse}
 
   grpo: &grpo  # equal rollouts of the student: a teacher's, a search's and the hints' steps are free
@@ -75,6 +81,7 @@ arms:
     settings:
       sparse: ""
       early: ""
+      habits: ""
       cold: ""
       four_tiers: &as_evolver --updates 31 --group_size 8 --minibatch_turns 48  # as many rollouts as OPD-Evolver
       three_tiers: *as_evolver
@@ -105,6 +112,7 @@ arms:
     settings:
       sparse: --teacher $teacher
       early: --teacher tiny-alfworld-teacher --teacher_score 0.8368
+      habits: --teacher tiny-alfworld-teacher --teacher_score 0.8368
       cold: --teacher tiny-alfworld-teacher --teacher_score 0.3281
   gated: {<<: *gats, label: gated, run: baselines.gated}
   gats_small: &taught

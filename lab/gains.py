@@ -101,7 +101,7 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
             axes.errorbar(fmean(gains), height, xerr=radius(gains), fmt="o", color=colour, markerfacecolor=fill)
             centre, low, high = interval(gains)
             place, side = (low, "right") if centre < 0 else (high, "left")  # away from the line at 0
-            axes.text(place, height, f"  {label} {centre:+.0f}  ", color=colour, ha=side, va="center", size="small")
+            axes.text(place, height, f"  {label} {round(centre):+}  ", color=colour, ha=side, va="center", size=9)
         middles.append((top + bottom) / 2)
         top = bottom
     baseline = experiment.arms[experiment.gains.baseline].label
@@ -111,10 +111,11 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
     axes.axvline(0, color="black", linewidth=0.8)
     left, right = axes.get_xlim()
     margin = 0.2 * (right - left)  # room for the names
-    axes.set(ylim=(top, 0), xlim=(left - margin, right + margin), title=experiment.title)
+    axes.set(ylim=(top, 0), xlim=(left - margin, right + 2 * margin), title=experiment.title)
     axes.set_xlabel(
         f"gain over {baseline} in held-out success, in points, with its 95% interval\n"
-        "A filled dot: the paper's premise holds there. Costs counted: the baseline gets the method's extra steps too."
+        "A dot is filled where the paper's premise holds.\n"
+        f"With costs counted, {baseline} also gets the method's extra steps."
     )
     figure.savefig(path, dpi=100)
 
