@@ -9,7 +9,7 @@ import numpy as np
 from common.run.files import Record, read_lines
 from lab import report
 from lab.experiment import Experiment, read
-from tools.summary import interval, markdown, radius, shown
+from tools.summary import interval, markdown, shown
 
 _LAB = Path(__file__).parent
 _NOTE = """\
@@ -98,8 +98,8 @@ def draw(experiment: Experiment, records: list[Record], path: Path) -> None:
         for height, (label, gains) in enumerate(row.gains.items(), top + 1):
             colour = colours[label]
             fill = colour if methods[label].premise in row.premises else "white"
-            axes.errorbar(fmean(gains), height, xerr=radius(gains), fmt="o", color=colour, markerfacecolor=fill)
             centre, low, high = interval(gains)
+            axes.errorbar(centre, height, xerr=high - centre, fmt="o", color=colour, markerfacecolor=fill)
             place, side = (low, "right") if centre < 0 else (high, "left")  # away from the line at 0
             axes.text(place, height, f"  {label} {round(centre):+}  ", color=colour, ha=side, va="center", size=9)
         middles.append((top + bottom) / 2)

@@ -55,7 +55,7 @@ def test_the_published_runs_tuned_on_other_tasks_and_seeds_and_took_enough_steps
 
 
 def test_an_unknown_arm_is_named(tmp_path):
-    with pytest.raises(UsageError, match=r"no arm ppo\. It has .*grpo"):
+    with pytest.raises(UsageError, match=r"no arm ppo\. It has teacher, small_teacher, "):
         reproduce("arena", tmp_path, arms=["ppo"])
 
 
